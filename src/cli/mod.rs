@@ -1,0 +1,57 @@
+//! The `lev` command: parse, call, print. No run logic lives here.
+
+mod args;
+mod ask;
+mod demo;
+mod foreground;
+mod graph;
+mod help;
+mod inspect;
+mod out;
+mod progress;
+mod ps;
+mod respond;
+mod run;
+mod table;
+mod timeline;
+mod validate;
+
+use std::process::ExitCode;
+
+use crate::config::install::Paths;
+use crate::error::{ErrorKind, Result};
+use crate::store::Runs;
+
+pub fn main() -> ExitCode {
+    ExitCode::from(dispatch().unwrap_or_else(|error| {
+        out::error(&error);
+        match error.kind {
+            ErrorKind::Usage => 2,
+            ErrorKind::Busy => 75,
+            ErrorKind::Failure | ErrorKind::Setup => 1,
+        }
+    }))
+}
+
+fn dispatch() -> Result<u8> {
+    let args = args::parse(std::env::args_os().skip(1))?;
+    let level = if args.has(&table::VERBOSE) { log::LevelFilter::Debug } else { log::LevelFilter::Warn };
+    env_logger::Builder::new().filter_module("leviath", level).init();
+    if args.has(&table::VERSION) {
+        return out::line(concat!("lev ", env!("CARGO_PKG_VERSION"))).map(|()| 0);
+    }
+    match args.command {
+        Some(command) if args.has(&table::HELP) => out::line(&help::of_command(command)).map(|()| 0),
+        Some(command) if command.reports_own_errors() => (command.run)(&args),
+        Some(command) => args.check().and_then(|()| (command.run)(&args)),
+        None if args.has(&table::HELP) => out::line(&help::overview()).map(|()| 0),
+        None => args.check().map(|()| {
+            out::note(&help::overview());
+            2
+        }),
+    }
+}
+
+fn runs() -> Result<Runs> {
+    Ok(Runs::new(Paths::from_environment()?.runs))
+}

@@ -1,0 +1,153 @@
+//! Calls models. The dialects are codecs over bytes; only `http` sees a socket.
+
+mod cache;
+mod chat;
+mod classify;
+mod codec;
+mod http;
+mod listing;
+mod messages;
+mod retry;
+mod sse;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use codec::{Decoder, Outgoing, Quirks};
+
+use crate::config::{self, Capabilities, Config, Dialect};
+use crate::document::Named;
+use crate::interrupt::Interrupt;
+use crate::model::{Cause, Failure, Reply, Request, Usage};
+use crate::policy::secrets::Redactor;
+use crate::{lock, text};
+
+/// A source of replies other than HTTP.
+pub trait Provider: Send + Sync {
+    fn infer(&self, request: &Request) -> Result<Reply, Failure>;
+}
+
+/// The providers of one world, and what has been learned about them.
+pub struct Providers {
+    config: Arc<Config>,
+    redactor: Redactor,
+    registered: HashMap<String, Arc<dyn Provider>>,
+    listings: Mutex<HashMap<String, Option<Arc<Named<Capabilities>>>>>,
+    /// By `provider/model`.
+    quirks: Mutex<HashMap<String, Quirks>>,
+}
+
+/// A failed try that is about to be repeated.
+pub struct Retrying<'a> {
+    pub attempt: usize,
+    pub delay: Duration,
+    pub failure: &'a Failure,
+}
+
+impl Providers {
+    pub fn new(config: Arc<Config>, registered: HashMap<String, Arc<dyn Provider>>) -> Self {
+        Self { redactor: config.redactor(), config, registered, listings: Mutex::default(), quirks: Mutex::default() }
+    }
+
+    /// What `provider` says it serves. It is asked once.
+    pub fn listing(&self, provider: &config::Provider) -> Option<Arc<Named<Capabilities>>> {
+        let ask = || {
+            let body =
+                http::get(provider, "/models").inspect_err(|failure| log::debug!("no model list: {}", failure.message));
+            listing::parse(&body.ok()?).map(Arc::new)
+        };
+        lock(&self.listings).entry(provider.name.clone()).or_insert_with(ask).clone()
+    }
+
+    pub(crate) fn session<'a>(&'a self, interrupt: &'a Interrupt) -> Session<'a> {
+        Session { providers: self, interrupt, connections: HashMap::new() }
+    }
+}
+
+/// One thread's connections, which its run's interrupt closes.
+pub(crate) struct Session<'a> {
+    providers: &'a Providers,
+    interrupt: &'a Interrupt,
+    connections: HashMap<String, ureq::Agent>,
+}
+
+impl Session<'_> {
+    /// Tries again, within bounds, while the failure is one that may pass.
+    pub fn infer(&mut self, request: &Request, on_retry: &dyn Fn(Retrying)) -> Result<Reply, Failure> {
+        let (limits, mut waited) = (&self.providers.config.limits, Duration::ZERO);
+        let mut attempt = 0;
+        loop {
+            attempt += 1;
+            let failure = match self.infer_once(request) {
+                Ok(reply) => return Ok(reply),
+                Err(failure) => failure,
+            };
+            let delay = retry::delay(failure.cause, attempt, waited, limits, retry::jitter());
+            let Some(delay) = delay.filter(|_| !self.interrupt.has_fired()) else { return Err(failure) };
+            on_retry(Retrying { attempt, delay, failure: &failure });
+            if !self.interrupt.sleep(delay) {
+                return Err(failure);
+            }
+            waited += delay;
+        }
+    }
+
+    pub fn infer_once(&mut self, request: &Request) -> Result<Reply, Failure> {
+        let begun = Instant::now();
+        let result = match self.providers.registered.get(&request.model.provider) {
+            Some(provider) => provider.infer(request),
+            None => self.over_http(request),
+        };
+        log::debug!("{} took {:?} for about {} tokens", request.model.route(), begun.elapsed(), request.tokens());
+        let clean = |message: String| text::one_line(&self.providers.redactor.clean(message), 1000);
+        result
+            .map(|reply| account(request, reply))
+            .map_err(|failure| Failure { message: clean(failure.message), ..failure })
+    }
+
+    fn over_http(&mut self, request: &Request) -> Result<Reply, Failure> {
+        let (config, name, route) = (&self.providers.config, &request.model.provider, request.model.route());
+        let provider = config.provider(name).filter(|provider| provider.is_usable());
+        let provider =
+            provider.ok_or_else(|| Failure::new(Cause::Missing, format!("provider `{name}` is not set up")))?;
+        let agent = self.connections.entry(name.clone()).or_insert_with(|| http::agent(provider)).clone();
+        let total =
+            Duration::from_secs(request.timeout_secs.unwrap_or(config.request_timeout_secs).min(1 << 30) as u64);
+        let idle = config.limits.stream_idle_timeout.unwrap_or(total.min(total / 3 + Duration::from_secs(10)));
+        let timeouts = http::Timeouts { total, idle: if request.stream { idle.min(total) } else { total } };
+        let closer = agent.clone();
+        let _watch = self.interrupt.watch(move || closer.shutdown());
+        loop {
+            let quirks = lock(&self.providers.quirks).get(&route).copied().unwrap_or_default();
+            let outgoing = Outgoing { request, provider, quirks, cache_for_an_hour: config.cache_for_an_hour };
+            let (path, body, mut decoder): (_, _, Box<dyn Decoder>) = match provider.dialect {
+                Dialect::Messages => ("/messages", messages::encode(&outgoing), Box::<messages::Decoder>::default()),
+                _ => ("/chat/completions", chat::encode(&outgoing), Box::<chat::Decoder>::default()),
+            };
+            match http::post(&agent, provider, path, &body, timeouts, &mut *decoder) {
+                Ok(()) => return Ok(decoder.reply(route)),
+                Err(failure) if failure.cause == Cause::Rejected && quirks.after(&failure.message) != quirks => {
+                    lock(&self.providers.quirks).insert(route.clone(), quirks.after(&failure.message));
+                }
+                Err(failure) => return Err(failure),
+            }
+        }
+    }
+}
+
+/// Estimates the usage that the provider left out, and prices what it did not.
+fn account(request: &Request, mut reply: Reply) -> Reply {
+    let usage = &mut reply.usage;
+    if usage.input() == 0 {
+        *usage = Usage { prompt: request.tokens() as u64, estimated: true, ..*usage };
+    }
+    let arguments: usize = reply.turn.calls.iter().map(|call| text::tokens(call.arguments.escaped())).sum();
+    let written = (text::tokens(&reply.text) + arguments) as u64;
+    if usage.completion == 0 && written > 0 {
+        *usage = Usage { completion: written, estimated: true, ..*usage };
+    }
+    usage.exact = usage.cost.is_some();
+    usage.cost = usage.cost.or_else(|| request.model.price.map(|price| price.of(usage)));
+    reply
+}

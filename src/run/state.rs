@@ -1,0 +1,410 @@
+//! A run's state, and the fold that builds it from records.
+//!
+//! [`State::apply`] reads neither the blueprint nor the config, so a stored run looks the same to
+//! every later version, whatever that version would have decided.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::record::*;
+use super::{Answer, Interaction, Millis, StageLedger};
+use crate::context::{CONVERSATION, Context, Entry, Moment, ToolCall, Volatility};
+use crate::json_text::JsonText;
+use crate::model::Totals;
+use crate::text;
+
+const MODIFIED_FILES_LISTED: usize = 200;
+
+#[derive(Clone, Debug, Default)]
+pub struct State {
+    pub start: Arc<Start>,
+    pub terms: Terms,
+    /// `None` while the run is working, or its process has died.
+    pub stop: Option<Stop>,
+    pub phase: Phase,
+    pub context: Context,
+    pub visit: Visit,
+    pub batch: Option<Batch>,
+    pub question: Option<Question>,
+    pub output: Option<Arc<Output>>,
+    /// The newest text that a stage's model wrote.
+    pub last_reply: Option<JsonText>,
+    pub title: Option<Result<String, String>>,
+
+    pub stages: Vec<StageLedger>,
+    pub totals: Totals,
+    pub flags: Flags,
+    pub turns: u64,
+    pub tool_calls: u64,
+    pub started_at: Millis,
+    pub updated_at: Millis,
+    pub progressed_at: Millis,
+    /// Working time up to `working_since`.
+    pub banked: Millis,
+    pub working_since: Option<Millis>,
+
+    /// The context as of the stage's latest call. The model has not read what is newer.
+    pub(super) seen: Moment,
+    /// Our count and the provider's of the latest prompt.
+    pub(super) calibration: (usize, usize),
+    /// By model, where a server has shown its window to be smaller than we knew.
+    pub(super) windows: BTreeMap<usize, usize>,
+    pub(super) questions_asked: usize,
+    pub(super) run_grants: BTreeSet<String>,
+    pub(super) stage_grants: BTreeSet<String>,
+    pub(super) repeats: BTreeMap<u32, usize>,
+    pub(super) read_streak: usize,
+    /// Stage errors since a model last replied.
+    pub(super) failures_in_a_row: usize,
+}
+
+/// One stay in a stage.
+#[derive(Clone, Debug, Default)]
+pub struct Visit {
+    pub stage: usize,
+    /// The stage that the run was in before.
+    pub came_from: Option<usize>,
+    pub(super) replies: usize,
+    pub(super) tool_calls: usize,
+    pub(super) retries: BTreeMap<Retry, usize>,
+    /// One for each candidate model that has been given up.
+    pub(super) outages: Vec<Outage>,
+    pub(super) cut_offs_in_a_row: usize,
+    pub(super) output_cap_raised: bool,
+    /// Calls in a row whose system prompt differed from the one before.
+    pub(super) churn: usize,
+    /// The model has ended a turn with text, or submitted an output.
+    pub(super) answered: bool,
+    pub(super) submitted: bool,
+    pub(super) modified: bool,
+    pub(super) capped: bool,
+    pub(super) stuck: bool,
+    pub(super) touched: BTreeSet<String>,
+    pub(super) edits: BTreeMap<String, usize>,
+    /// Regions not to summarise again: for this turn if it went well, for the visit if not.
+    pub(super) summarised: BTreeMap<String, bool>,
+    pub(super) points_passed: usize,
+    pub(super) revised: Option<String>,
+    worked_before: Millis,
+    grown_before: usize,
+}
+
+impl Visit {
+    pub(super) fn retries(&self, reason: Retry) -> usize {
+        self.retries.get(&reason).copied().unwrap_or(0)
+    }
+}
+
+/// The tool calls of one reply. They run one at a time, in order.
+#[derive(Clone, Debug)]
+pub struct Batch {
+    pub turn: Arc<Entry>,
+    pub finished: usize,
+    pub(super) cut_off: bool,
+    pub(super) any_failed: bool,
+    pub(super) submitted: bool,
+    pub(super) approved: bool,
+    pub(super) started: bool,
+    pub(super) stamp: Option<Stamp>,
+    /// The current call was started by a process that never recorded its end.
+    pub(super) in_doubt: bool,
+}
+
+impl Batch {
+    pub fn current(&self) -> Option<&ToolCall> {
+        self.turn.calls().get(self.finished)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Question {
+    pub interaction: Interaction,
+    pub answer: Option<Answer>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Flags {
+    pub modified_files: Vec<String>,
+    pub modified_file_count: usize,
+    pub required_regions_abandoned: Vec<String>,
+    pub max_iterations_hit: usize,
+    pub gates_forced: usize,
+    pub output_forced: usize,
+    pub replies_truncated: usize,
+    pub splits_degraded: usize,
+    pub searches_run: usize,
+    pub searches_empty: usize,
+    pub workspace_lost: bool,
+    pub produced_output: bool,
+    pub empty_output: bool,
+    pub no_output_tools: bool,
+}
+
+impl Flags {
+    /// Each way in which the run got to its end by giving something up.
+    pub fn degradations(&self) -> Vec<String> {
+        let counted = [
+            (self.max_iterations_hit, "stage", "ran out of iterations"),
+            (self.gates_forced, "gate", "gave way unmet"),
+            (self.output_forced, "stage", "ended without submitting a required output"),
+            (self.replies_truncated, "stage", "ended on a reply that the output limit cut off"),
+        ];
+        let counted = counted.into_iter().filter(|(times, ..)| *times > 0);
+        let regions =
+            self.required_regions_abandoned.iter().map(|name| format!("required region `{name}` was left empty"));
+        counted.map(|(times, noun, what)| format!("{} {what}", text::count(times, noun))).chain(regions).collect()
+    }
+}
+
+impl State {
+    pub fn id(&self) -> &str {
+        &self.start.run_id
+    }
+
+    pub fn stage_name(&self) -> &str {
+        self.start.stages.get(self.visit.stage).map_or("", |stage| &stage.name)
+    }
+
+    pub fn status(&self) -> Status {
+        match &self.stop {
+            None => Status::Running,
+            Some(Stop::Complete) => Status::Complete,
+            Some(Stop::Failed(_)) => Status::Error,
+            Some(Stop::Cancelled(_)) => Status::Cancelled,
+            Some(Stop::NeedsPerson) if self.open_interaction().is_some() => Status::WaitingInput,
+            Some(Stop::NeedsPerson | Stop::Limit(_) | Stop::Blocked(_) | Stop::Signal(_)) => Status::Paused,
+        }
+    }
+
+    pub fn open_interaction(&self) -> Option<&Interaction> {
+        self.question.as_ref().filter(|question| question.answer.is_none()).map(|question| &question.interaction)
+    }
+
+    pub fn worked(&self, now: Millis) -> Millis {
+        self.banked + self.working_since.map_or(0, |since| now.saturating_sub(since))
+    }
+
+    pub fn worked_in_visit(&self, now: Millis) -> Millis {
+        self.worked(now).saturating_sub(self.visit.worked_before)
+    }
+
+    pub fn newest_message(&self) -> Option<&Arc<Entry>> {
+        self.context.region(CONVERSATION)?.entries().next_back()
+    }
+
+    /// The index of the model that the stage is using.
+    pub fn model_index(&self) -> usize {
+        let candidates = self.start.stages.get(self.visit.stage).map_or(&[][..], |stage| &stage.models);
+        candidates.get(self.visit.outages.len()).or(candidates.last()).copied().unwrap_or(0)
+    }
+
+    pub fn apply(&mut self, record: &Record, at: Millis) {
+        match record {
+            Record::Started(start) => {
+                self.stages = vec![StageLedger::default(); start.stages.len()];
+                self.flags.no_output_tools = !start.can_modify_files;
+                self.start = Arc::new((**start).clone());
+                (self.started_at, self.working_since) = (at, Some(at));
+            }
+            Record::Terms(terms) => self.terms = terms.clone(),
+            Record::Resumed => self.resume(at),
+            Record::Stopped(stop) => self.halt(stop, at),
+            Record::Entered { stage } => self.enter(*stage, at),
+            Record::Phase(phase) => self.phase = phase.clone(),
+            Record::Context(change) => self.context.apply(change),
+            Record::Called(call) => self.bill(call),
+            Record::Replied { cut_off } => self.reply(*cut_off),
+            Record::ToolApproved => self.batch.iter_mut().for_each(|batch| batch.approved = true),
+            Record::ToolStarted(stamp) => {
+                self.batch.iter_mut().for_each(|batch| (batch.started, batch.stamp) = (true, *stamp))
+            }
+            Record::ToolFinished { ok } => self.finish_call(*ok),
+            Record::Asked(interaction) => {
+                self.questions_asked += 1;
+                self.question = Some(Question { interaction: (**interaction).clone(), answer: None });
+            }
+            Record::Answered(answer) => {
+                self.question.iter_mut().for_each(|question| question.answer = Some(answer.clone()))
+            }
+            Record::Settled => self.question = None,
+            Record::Submitted(output) => {
+                self.output = Some(Arc::new((**output).clone()));
+                (self.flags.produced_output, self.visit.submitted, self.visit.answered) = (true, true, true);
+                self.batch.iter_mut().for_each(|batch| batch.submitted = true);
+            }
+            Record::Titled(title) => self.title = Some(title.clone()),
+            Record::Noted(note) => self.note(note),
+            Record::Logged(_) => {}
+        }
+        if matches!(record, Record::Resumed | Record::Stopped(_) | Record::Entered { .. } | Record::Replied { .. }) {
+            self.progressed_at = at;
+        }
+        self.updated_at = at;
+    }
+
+    fn resume(&mut self, at: Millis) {
+        // A process that died worked until its last record, for all that is known.
+        self.banked = self.worked(self.updated_at);
+        self.working_since = Some(at);
+        self.stop = None;
+        self.batch.iter_mut().for_each(|batch| batch.in_doubt = batch.started);
+    }
+
+    fn halt(&mut self, stop: &Stop, at: Millis) {
+        self.banked = self.worked(at);
+        self.working_since = None;
+        self.stop = Some(stop.clone());
+        if matches!(stop, Stop::Blocked(_)) {
+            self.visit.outages.clear();
+        }
+        if stop.is_final() {
+            self.leave(at);
+            self.question = None;
+        }
+        let has_ended = stop.is_final() || matches!(stop, Stop::Cancelled(_));
+        self.flags.empty_output =
+            has_ended && self.start.can_modify_files && self.output.is_none() && self.flags.modified_file_count == 0;
+    }
+
+    fn grown(&self) -> usize {
+        let growing = self.context.regions().iter().filter(|region| region.spec.volatility == Volatility::Grows);
+        growing.filter(|region| !region.spec.is_dialogue()).map(|region| region.tokens()).sum()
+    }
+
+    fn ledger(&mut self) -> Option<&mut StageLedger> {
+        self.stages.get_mut(self.visit.stage).filter(|ledger| ledger.visit_count > 0)
+    }
+
+    fn leave(&mut self, at: Millis) {
+        let (worked, gained) = (self.worked_in_visit(at), self.grown().saturating_sub(self.visit.grown_before));
+        self.ledger().into_iter().for_each(|ledger| ledger.leave(at, worked, gained));
+    }
+
+    fn enter(&mut self, stage: usize, at: Millis) {
+        let came_from = self.ledger().is_some().then_some(self.visit.stage);
+        self.leave(at);
+        if came_from != Some(stage) {
+            self.stage_grants.clear();
+        }
+        self.visit =
+            Visit { stage, came_from, worked_before: self.worked(at), grown_before: self.grown(), ..Visit::default() };
+        self.batch = None;
+        self.stages.get_mut(stage).into_iter().for_each(|ledger| ledger.enter(at));
+    }
+
+    fn bill(&mut self, call: &Call) {
+        self.totals.add(&call.usage);
+        if let Some(ledger) = self.stages.get_mut(self.visit.stage).filter(|_| call.purpose != Purpose::Title) {
+            ledger.bill(call, &self.context);
+        }
+        if call.purpose != Purpose::Stage {
+            return;
+        }
+        if !call.usage.estimated {
+            self.calibration = (call.estimate, call.usage.input() as usize);
+        }
+        let rewritten = self.visit.replies > 0 && self.context.prefix_changed_since(self.seen);
+        self.visit.churn = if rewritten { self.visit.churn + 1 } else { 0 };
+        self.visit.retries.remove(&Retry::Overflow);
+        self.visit.summarised.retain(|_, ok| !*ok);
+        self.seen = self.context.now();
+    }
+
+    fn reply(&mut self, cut_off: bool) {
+        let Some(turn) = self.newest_message().cloned() else { return };
+        let calls = turn.calls().len();
+        self.turns += 1;
+        self.tool_calls += calls as u64;
+        self.failures_in_a_row = 0;
+        if !turn.text.is_blank() {
+            self.last_reply = Some(turn.text.clone());
+        }
+        if cut_off {
+            self.note(&Note::OutputCapRaised);
+        }
+        let visit = &mut self.visit;
+        visit.replies += 1;
+        visit.tool_calls += calls;
+        visit.answered |= calls == 0 && !cut_off;
+        visit.cut_offs_in_a_row = if cut_off { visit.cut_offs_in_a_row + 1 } else { 0 };
+        visit.revised = None;
+        visit.retries.remove(&Retry::EmptyReply);
+        if calls > 0 {
+            self.phase = Phase::Tools;
+            self.batch = Some(Batch {
+                turn,
+                finished: 0,
+                cut_off,
+                any_failed: false,
+                submitted: false,
+                approved: false,
+                started: false,
+                stamp: None,
+                in_doubt: false,
+            });
+        }
+    }
+
+    fn finish_call(&mut self, ok: bool) {
+        let Some(batch) = &mut self.batch else { return };
+        batch.finished += 1;
+        batch.any_failed |= !ok;
+        (batch.approved, batch.started, batch.in_doubt, batch.stamp) = (false, false, false, None);
+    }
+
+    fn note(&mut self, note: &Note) {
+        let (visit, flags) = (&mut self.visit, &mut self.flags);
+        match note {
+            Note::Retried(reason) => *visit.retries.entry(*reason).or_default() += 1,
+            Note::FailedOver(outage) => visit.outages.push(outage.clone()),
+            Note::Window { model, tokens } => drop(self.windows.insert(*model, *tokens)),
+            Note::Measured { estimate, reported } => self.calibration = (*estimate, *reported),
+            Note::OutputCapRaised => {
+                visit.output_cap_raised = true;
+                self.ledger().into_iter().for_each(|ledger| ledger.output_cap_raised = true);
+            }
+            Note::Summarised { region, ok } => drop(visit.summarised.insert(region.clone(), *ok)),
+            Note::Touched(region) => drop(visit.touched.insert(region.clone())),
+            Note::Edited(path) => *visit.edits.entry(path.clone()).or_default() += 1,
+            Note::Modified(path) => {
+                visit.modified = true;
+                flags.modified_file_count += usize::from(path.is_some());
+                let is_new = |path: &&String| !flags.modified_files.contains(path);
+                let listed =
+                    path.as_ref().filter(is_new).filter(|_| flags.modified_files.len() < MODIFIED_FILES_LISTED);
+                flags.modified_files.extend(listed.cloned());
+            }
+            Note::Repeated { signature, changes_things, only_reads } => {
+                if *changes_things {
+                    self.repeats.retain(|other, _| other == signature);
+                    self.read_streak = 0;
+                }
+                *self.repeats.entry(*signature).or_default() += 1;
+                self.read_streak += usize::from(*only_reads);
+            }
+            Note::Granted { key, whole_run: true } => drop(self.run_grants.insert(key.clone())),
+            Note::Granted { key, whole_run: false } => drop(self.stage_grants.insert(key.clone())),
+            Note::PointPassed => visit.points_passed += 1,
+            Note::Redirected => (visit.replies, visit.capped) = (0, false),
+            Note::Revised(document) => visit.revised = Some(document.clone()),
+            Note::Stuck => visit.stuck = true,
+            Note::StageFailed => {
+                self.failures_in_a_row += 1;
+                self.ledger().into_iter().for_each(|ledger| ledger.failed = true);
+            }
+            Note::IterationCapHit => {
+                visit.capped = true;
+                flags.max_iterations_hit += 1;
+            }
+            Note::GateForced => flags.gates_forced += 1,
+            Note::OutputForced => flags.output_forced += 1,
+            Note::RegionAbandoned(name) if flags.required_regions_abandoned.contains(name) => {}
+            Note::RegionAbandoned(name) => flags.required_regions_abandoned.push(name.clone()),
+            Note::ReplyTruncated => flags.replies_truncated += 1,
+            Note::WorkspaceLost => flags.workspace_lost = true,
+        }
+    }
+}
