@@ -23,11 +23,13 @@ pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
     pub fix: Option<String>,
+    /// The run that it concerns, where the caller may not know which that is.
+    pub run_id: Option<String>,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), fix: None }
+        Self { kind, message: message.into(), fix: None, run_id: None }
     }
 
     pub fn failure(message: impl Into<String>) -> Self {
@@ -49,6 +51,10 @@ impl Error {
 
     pub fn fix(self, fix: impl Into<String>) -> Self {
         Self { fix: Some(fix.into()), ..self }
+    }
+
+    pub fn about(self, run_id: &str) -> Self {
+        Self { run_id: Some(run_id.to_owned()), ..self }
     }
 
     pub fn of_kind(self, kind: ErrorKind) -> Self {

@@ -1,6 +1,7 @@
 //! Small operations on plain text that every room shares.
 
 use std::borrow::Cow;
+use std::path::{Component, Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
@@ -67,7 +68,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     shown.into()
 }
 
-fn drives_terminal(c: char) -> bool {
+pub fn drives_terminal(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}')
 }
 
@@ -93,6 +94,18 @@ pub fn suggest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         None if candidates.is_empty() => "remove it".to_owned(),
         None => format!("use one of: {}", candidates.join(", ")),
     }
+}
+
+/// `path` without `.` and `..`, going by its spelling alone.
+pub fn fold_path(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut folded, component| {
+        if component == Component::ParentDir {
+            folded.pop();
+        } else {
+            folded.push(component);
+        }
+        folded
+    })
 }
 
 /// "1 run", "2 runs".

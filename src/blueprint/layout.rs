@@ -48,14 +48,8 @@ impl<'a> Layouts<'a> {
         ];
         let undeclared =
             implicit.iter().filter(|region| blueprint.regions.iter().all(|other| other.name() != region.name()));
-        let mut layouts = Self { blueprint, windows, global: Vec::new() };
-        layouts.global = blueprint
-            .regions
-            .iter()
-            .chain(undeclared)
-            .map(|region| layouts.resolve(region, window_for(region)))
-            .collect();
-        layouts
+        let global = blueprint.regions.iter().chain(undeclared).map(|region| region.resolve(window_for(region)));
+        Self { blueprint, windows, global: global.collect() }
     }
 
     /// The regions that the stage at `index` defines on entry.
@@ -64,13 +58,8 @@ impl<'a> Layouts<'a> {
         let inherited = |spec: &&RegionSpec| {
             IMPLICIT.contains(&spec.name.as_str()) && own.iter().all(|region| region.name() != spec.name)
         };
-        let resolved = own.iter().map(|region| self.resolve(region, self.windows[index]));
+        let resolved = own.iter().map(|region| region.resolve(self.windows[index]));
         resolved.chain(self.global.iter().filter(inherited).cloned()).collect()
-    }
-
-    fn resolve(&self, region: &RegionDecl, window: usize) -> RegionSpec {
-        let holds_input = self.blueprint.inputs().any(|(_, input)| input.name() == region.name());
-        RegionSpec { holds_input, ..region.resolve(window) }
     }
 }
 

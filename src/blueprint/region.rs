@@ -148,6 +148,12 @@ impl Read for RegionDecl {
             describe_in_prompt: table.or_default("describe_in_prompt")?,
             ..Default::default()
         };
+        if table.get("required")? != Some(true) {
+            table.no_effect(&["required_message"], "without `required = true`");
+        }
+        if rules.describe_in_prompt && (rules.is_dialogue() || rules.description.is_none()) {
+            table.no_effect(&["describe_in_prompt"], "on a sliding window, or without `description`");
+        }
         let script = || Ok((table.need("script")?, table.renamed("pinned", "persistent")?.unwrap_or(false)));
         table.report_rest(Self {
             rules,

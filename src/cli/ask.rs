@@ -1,11 +1,13 @@
 //! Shows a run's request to a person, and reads the answer from the terminal.
 
+use std::io::IsTerminal;
 use std::sync::OnceLock;
 
 use crossbeam_channel::Receiver;
 
 use super::out;
 use crate::run::{Answer, Interaction, InteractionKind, Scope};
+use crate::text;
 
 /// The request as a person reads it. A call's arguments are shown whole: they are what gets approved.
 pub fn describe(request: &Interaction) -> String {
@@ -18,10 +20,28 @@ pub fn describe(request: &Interaction) -> String {
             value.as_str().map_or_else(|| value.to_string(), |text| text.replace('\n', "\n  "))
         ));
     }
+    // What has scrolled away must not be approved unseen.
+    if let Some(arguments) = request.tool_arguments.as_ref().filter(|_| shown.lines().count() > 12 || shown.len() > 800)
+    {
+        let main = arguments["command"].as_str().or(arguments["path"].as_str()).unwrap_or_default();
+        shown += &format!(
+            "\n  {} It is shown whole above, in {} bytes: {}",
+            request.prompt,
+            shown.len(),
+            text::one_line(main, 200)
+        );
+    }
     if request.kind == InteractionKind::MultipleChoice {
         shown.extend(request.options.iter().enumerate().map(|(index, option)| format!("\n    [{index}] {option}")));
     }
     shown
+}
+
+/// Whether a person can be asked here. A background job that read its terminal would be suspended.
+pub fn has_terminal() -> bool {
+    let is_in_background =
+        rustix::termios::tcgetpgrp(std::io::stdin()).is_ok_and(|group| group != rustix::process::getpgrp());
+    std::io::stdin().is_terminal() && std::io::stderr().is_terminal() && !is_in_background
 }
 
 /// Lines from stdin, which is first touched here. The channel ends when stdin does.

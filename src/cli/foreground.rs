@@ -1,6 +1,5 @@
 //! Watches a run in this process until it stops: its events, its questions, signals, and the exit code.
 
-use std::io::{self, IsTerminal};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -36,7 +35,7 @@ impl OnAsk {
     }
 
     fn chosen(args: &Args) -> Result<Self> {
-        let has_terminal = io::stdin().is_terminal() && io::stderr().is_terminal();
+        let has_terminal = ask::has_terminal();
         match Self::given(args)? {
             Some(Self::Prompt) if !has_terminal => {
                 Err(Error::usage("--on-ask prompt needs a terminal").fix("use stop, deny or wait"))
@@ -105,8 +104,9 @@ fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
 
 /// Stops the world's runs on the first signal, from a thread of its own: this one may be stuck on a full pipe.
 fn catch_signals(world: Arc<OnceLock<AgentWorld>>) -> Result<Receiver<i32>> {
-    let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])
-        .map_err(|cause| Error::failure(format!("cannot catch signals: {cause}")))?;
+    let mut signals =
+        signal_hook::iterator::Signals::new([SIGTERM, SIGINT].into_iter().chain((!is_under_nohup()).then_some(SIGHUP)))
+            .map_err(|cause| Error::failure(format!("cannot catch signals: {cause}")))?;
     let (sender, caught) = crossbeam_channel::bounded(1);
     in_background(move || {
         let Some(signal) = signals.forever().next() else { return };
@@ -116,6 +116,12 @@ fn catch_signals(world: Arc<OnceLock<AgentWorld>>) -> Result<Receiver<i32>> {
         std::process::exit(exit_code(Reason::Signal(signal)).into());
     })?;
     Ok(caught)
+}
+
+fn is_under_nohup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_some_and(|mask| mask & 1 << (SIGHUP - 1) != 0)
 }
 
 fn signalled(report: Report, signal: i32) -> Report {
@@ -160,7 +166,8 @@ impl Watcher<'_> {
     fn see_through(&mut self, mut handle: Handle) -> Result<Report> {
         loop {
             let report = self.until_stopped(&handle)?;
-            let waits = report.reason == Reason::NeedsPerson && matches!(self.on_ask, OnAsk::Prompt | OnAsk::Wait);
+            let waits = report.reason == Reason::NeedsPerson
+                && (self.on_ask == OnAsk::Wait || self.on_ask == OnAsk::Prompt && ask::has_terminal());
             let Some(request) = report.interactions.first().filter(|_| waits) else { return Ok(report) };
             if let Some(unanswered) = self.until_answered(&handle.run_id, request)? {
                 return Ok(if let Reason::Signal(signal) = unanswered { signalled(report, signal) } else { report });

@@ -77,7 +77,7 @@ fn print_artifact(state: &State, output: &Output, name: &str) -> Result<()> {
     let (mut file, mut buffer) =
         (File::open(&path).map_err(|cause| Error::file("read", &path, cause))?, vec![0; 64 << 10]);
     while let length @ 1.. = file.read(&mut buffer).map_err(|cause| Error::file("read", &path, cause))? {
-        out::bytes(&buffer[..length])?;
+        out::file(&buffer[..length])?;
     }
     Ok(())
 }

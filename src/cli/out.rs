@@ -46,9 +46,24 @@ pub fn answer(answer: &str) -> Result<()> {
 
 /// On one line.
 pub fn json(value: &impl serde::Serialize) -> Result<()> {
-    let mut json = serde_json::to_vec(value).expect("a view is JSON");
-    json.push(b'\n');
-    bytes(&json)
+    let json = serde_json::to_string(value).expect("a view is JSON") + "\n";
+    if !io::stdout().is_terminal() {
+        return bytes(json.as_bytes());
+    }
+    // JSON itself escapes only the ASCII controls.
+    let spell = |c: char| {
+        if c != '\n' && text::drives_terminal(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() }
+    };
+    bytes(json.chars().map(spell).collect::<String>().as_bytes())
+}
+
+/// A piece of a file: exact for a pipe, and harmless on a terminal.
+pub fn file(piece: &[u8]) -> Result<()> {
+    if io::stdout().is_terminal() {
+        bytes(text::printable(&String::from_utf8_lossy(piece)).as_bytes())
+    } else {
+        bytes(piece)
+    }
 }
 
 /// For what this crate draws itself. Nothing can be done about a stderr that fails.

@@ -11,6 +11,24 @@ use crate::document::{self, Problem};
 use crate::error::{Error, ErrorKind, Result};
 use crate::text;
 
+/// In the home directory.
+const CREDENTIAL_STORES: [&str; 14] = [
+    ".ssh",
+    ".aws",
+    ".azure",
+    ".gnupg",
+    ".kube",
+    ".docker",
+    ".netrc",
+    ".npmrc",
+    ".pypirc",
+    ".pgpass",
+    ".git-credentials",
+    ".cargo/credentials.toml",
+    ".config/gh",
+    ".config/gcloud",
+];
+
 #[derive(Clone, Debug)]
 pub struct Paths {
     /// `~/.leviath`.
@@ -48,7 +66,13 @@ impl Paths {
     pub fn protected(&self) -> Vec<PathBuf> {
         let key_files = providers::key_variables().filter_map(|name| variable(&format!("{name}_FILE")));
         let own = [&self.root, &self.config, &self.runs].map(PathBuf::clone);
-        own.into_iter().chain(key_files.map(PathBuf::from)).map(|path| path.canonicalize().unwrap_or(path)).collect()
+        let credentials =
+            variable("HOME").into_iter().flat_map(|home| CREDENTIAL_STORES.map(|name| Path::new(&home).join(name)));
+        own.into_iter()
+            .chain(credentials)
+            .chain(key_files.map(PathBuf::from))
+            .map(|path| path.canonicalize().unwrap_or(path))
+            .collect()
     }
 
     /// The config file, if there is one, laid over the environment.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::document::{Parsed, Table};
+use crate::policy::WriteLimits;
 
 /// What a run may use before it pauses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -47,6 +48,7 @@ pub struct Limits {
     pub budget: Budget,
     /// For a stage that sets none.
     pub max_iterations: Option<usize>,
+    pub writes: WriteLimits,
     pub stream: bool,
     /// How long a stream may go without model output. Unset: a third of the request's timeout.
     pub stream_idle_timeout: Option<Duration>,
@@ -66,7 +68,6 @@ impl Limits {
             let duration = parse_duration(&node.read::<String>()?);
             duration.ok_or_else(|| node.problem("not a duration", "write it like \"90s\", \"15m\" or \"2h\""))
         });
-        table.no_effect(&["max_tool_call_write_bytes", "max_run_write_bytes"], super::NOT_YET);
         // These bound many runs at once, or scripts and servers, so one foreground run always keeps to them.
         const UNREACHED: &str = "max_concurrent_inferences max_concurrent_tools max_agents_per_run \
             provider_failures_before_open provider_circuit_cooldown_secs stall_timeout_secs finished_retention_secs \
@@ -83,6 +84,10 @@ impl Limits {
                 max_time_ms: max_time.transpose()?.map(|time| time.as_millis() as u64).filter(|&ms| ms > 0),
             },
             max_iterations: Some(table.or("default_max_iterations", 50usize)?).filter(|&cap| cap > 0),
+            writes: WriteLimits {
+                per_call: table.get("max_tool_call_write_bytes")?,
+                per_run: table.get("max_run_write_bytes")?,
+            },
             stream: table.or("stream_inference", true)?,
             stream_idle_timeout: seconds("stream_idle_timeout_secs")?,
             retry_attempts: table.or::<usize>("inference_retry_attempts", 4usize)?.max(1),

@@ -55,7 +55,7 @@ pub struct Title {
 
 #[derive(Clone, Debug, Default)]
 pub struct Security {
-    permissions: Permissions,
+    pub permissions: Permissions,
     agent_permissions: Named<Permissions>,
     safe_commands: SafeCommands,
     agent_safe_commands: Named<(SafeCommands, bool)>,

@@ -20,6 +20,8 @@ pub struct Entry {
 pub enum Role {
     #[default]
     Text,
+    /// What the caller gave. No limit ever evicts it.
+    Input,
     /// Stands for entries that were compacted.
     Summary,
     User,

@@ -38,6 +38,15 @@ pub enum Change {
         index: usize,
         entry: Arc<Entry>,
     },
+    /// Puts `text` in place of the bytes from `start` to `end` of an entry, which then has `tokens`.
+    Splice {
+        region: String,
+        index: usize,
+        start: usize,
+        end: usize,
+        text: String,
+        tokens: usize,
+    },
     Drop {
         region: String,
         index: usize,
@@ -95,6 +104,9 @@ impl Context {
             Change::Add { region, entry } => self.edit(region, |region| region.push(entry.clone(), now)),
             Change::Replace { region, index, entry } => {
                 self.edit(region, |region| region.set(*index, entry.clone(), now))
+            }
+            Change::Splice { region, index, start, end, text, tokens } => {
+                self.edit(region, |region| region.splice(*index, *start..*end, text, *tokens, now));
             }
             Change::Drop { region, index, count } => self.edit(region, |region| region.remove(*index, *count)),
         }

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -85,9 +86,6 @@ pub struct RegionSpec {
     pub rejects: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub never_summarised: bool,
-    /// It holds what the caller gave, which a full window never evicts.
-    #[serde(skip_serializing_if = "is_default")]
-    pub holds_input: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub volatility: Volatility,
     #[serde(skip_serializing_if = "is_default")]
@@ -191,17 +189,42 @@ impl Region {
         }
     }
 
+    pub(super) fn splice(&mut self, index: usize, range: Range<usize>, text: &str, tokens: usize, written: Moment) {
+        let Some(old) = self.entry(index).cloned() else { return };
+        let content = old.text.decode();
+        let (Some(before), Some(after)) = (content.get(..range.start), content.get(range.end..)) else { return };
+        self.set(index, Entry { tokens, ..old.with_text(&[before, text, after].concat()) }.into(), written);
+    }
+
     pub(super) fn remove(&mut self, index: usize, count: usize) {
         let range = index.min(self.len())..index.saturating_add(count).min(self.len());
         self.tokens -= self.slots.drain(range).map(|slot| slot.entry.tokens).sum::<usize>();
+    }
+
+    /// The index of the oldest entry that is not the caller's input.
+    pub fn first_droppable(&self) -> usize {
+        usize::from(self.entry(0).is_some_and(|entry| entry.role == Role::Input))
+    }
+
+    /// Whether `changes` would drop an entry that the model has not read.
+    pub fn drops_unread(&self, changes: &[Change], seen: Moment) -> bool {
+        changes.iter().any(|change| match change {
+            Change::Drop { index, count, .. } => {
+                self.slots.iter().skip(*index).take(*count).any(|slot| slot.written > seen)
+            }
+            _ => false,
+        })
     }
 
     /// The largest entry that could be added now.
     pub fn room(&self, seen: Moment) -> usize {
         let kept = match self.spec.kind {
             _ if !self.spec.drops_entries() => self.tokens,
-            Kind::Compacting | Kind::Hashmap => 0,
-            _ => self.slots.iter().rev().take_while(|slot| slot.written > seen).map(|slot| slot.entry.tokens).sum(),
+            Kind::Hashmap => 0,
+            _ => {
+                let unread = self.slots.range(self.first_droppable()..).rev().take_while(|slot| slot.written > seen);
+                self.slots.range(..self.first_droppable()).chain(unread).map(|slot| slot.entry.tokens).sum()
+            }
         };
         self.spec.budget.saturating_sub(kept)
     }
@@ -284,8 +307,18 @@ impl Region {
         (count > 0).then(|| Change::Drop { region: self.spec.name.clone(), index, count })
     }
 
+    /// Only what differs is stored, or a tracked file that keeps growing would be stored whole each time.
     pub fn overwrite(&self, index: usize, entry: Entry) -> Change {
-        Change::Replace { region: self.spec.name.clone(), index, entry: entry.into() }
+        let region = self.spec.name.clone();
+        let Some(old) = self.entry(index).filter(|old| old.role == entry.role && old.key == entry.key) else {
+            return Change::Replace { region, index, entry: entry.into() };
+        };
+        let (old, new) = (old.text.decode(), entry.text.decode());
+        let start = new.floor_char_boundary(old.bytes().zip(new.bytes()).take_while(|(a, b)| a == b).count());
+        let same_end = old[start..].bytes().rev().zip(new[start..].bytes().rev()).take_while(|(a, b)| a == b).count();
+        let new_end = new.ceil_char_boundary(new.len() - same_end);
+        let end = old.len() - (new.len() - new_end);
+        Change::Splice { region, index, start, end, text: new[start..new_end].to_owned(), tokens: entry.tokens }
     }
 
     fn append(&self, entry: Entry) -> Change {
@@ -294,14 +327,14 @@ impl Region {
 
     /// Drops the oldest entries until at most `tokens` and `entries` are left.
     pub fn shed(&self, tokens: usize, entries: usize, seen: Moment) -> Option<Change> {
-        self.drop_range(0, self.oldest_beyond(tokens, entries, seen))
+        self.drop_range(self.first_droppable(), self.oldest_beyond(tokens, entries, seen))
     }
 
     /// How many of the oldest entries stand between the region and those limits. A call takes its results along.
     pub fn oldest_beyond(&self, tokens: usize, entries: usize, seen: Moment) -> usize {
         let mut left = self.tokens;
         let mut count = 0;
-        for slot in &self.slots {
+        for slot in self.slots.range(self.first_droppable()..) {
             let over = left > tokens || self.len() - count > entries;
             let orphaned = count > 0 && slot.entry.is_result();
             if !(orphaned || over && slot.written <= seen) {
@@ -322,10 +355,20 @@ impl Region {
         };
         let too_large = self.tokens + incoming > budget;
         let too_many = self.len() >= max_entries.saturating_add(slack);
-        let in_blocks = self.spec.kind == Kind::SlidingWindow && self.spec.strategy == Strategy::Block;
-        let target = |limit: usize| if in_blocks { limit - limit / 3 } else { limit };
-        let tokens = if too_large { target(budget).saturating_sub(incoming) } else { usize::MAX };
-        let entries = if too_many { target(max_entries).saturating_sub(1) } else { usize::MAX };
+        let target = |limit: usize, in_blocks: bool| {
+            if in_blocks && self.spec.is_dialogue() { limit - limit / 3 } else { limit }
+        };
+        // The other strategies say how to shed by count. By size, only `per_item` asks for the least.
+        let tokens = if too_large {
+            target(budget, self.spec.strategy != Strategy::PerItem).saturating_sub(incoming)
+        } else {
+            usize::MAX
+        };
+        let entries = if too_many {
+            target(max_entries, self.spec.strategy == Strategy::Block).saturating_sub(1)
+        } else {
+            usize::MAX
+        };
         self.shed(tokens, entries, seen)
     }
 
@@ -414,7 +457,8 @@ mod tests {
             let mut context = context(spec.clone());
             for _ in 0..40 {
                 let before = context.regions()[0].len();
-                let content = "x".repeat(random.usize(1..140));
+                let content: String =
+                    (0..random.usize(1..50)).filter_map(|_| random.choice(['x', '語', '誤', '\n'])).collect();
                 let key = random.choice([None, Some("a"), Some("b"), Some("c")]).unwrap();
                 let written = put(&mut context, key, &content).is_ok();
                 let region = &context.regions()[0];

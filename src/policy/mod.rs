@@ -72,6 +72,27 @@ impl Rules {
     }
 }
 
+/// The most bytes that file tools may write.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WriteLimits {
+    pub per_call: Option<usize>,
+    pub per_run: Option<usize>,
+}
+
+impl WriteLimits {
+    /// Why `bytes` may not be written by a run that has written `so_far`.
+    pub fn refusal(self, bytes: usize, so_far: usize) -> Option<String> {
+        let limits = [
+            ("max_tool_call_write_bytes", self.per_call, bytes),
+            ("max_run_write_bytes", self.per_run, so_far + bytes),
+        ];
+        let passed = limits
+            .into_iter()
+            .find_map(|(key, max, total)| Some((key, max.filter(|max| bytes > 0 && total > *max)?, total)));
+        passed.map(|(key, max, total)| format!("this write would make {total} bytes, and `{key}` is {max}"))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::Permission::{Allow, Ask, Deny};

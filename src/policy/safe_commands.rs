@@ -25,7 +25,7 @@ const READERS: &[(&str, &str)] = &[
     ("false", ""),
     ("uname", "amrs"),
     ("whoami", ""),
-    ("git ls-files", "cmo"),
+    ("git ls-files", ""),
 ];
 
 #[derive(Clone, Debug, Default)]
@@ -48,7 +48,8 @@ impl SafeCommands {
                     Some(letters) => {
                         letters.chars().all(|c| c.is_ascii_digit() || options.contains(c)) && readable(word)
                     }
-                    None => readable(word),
+                    // To git, a leading colon reaches for the whole repository.
+                    None => readable(word) && !(word.starts_with(':') && prefix.starts_with("git")),
                 };
                 arguments_after(prefix, words).is_some_and(|arguments| arguments.iter().all(harmless))
             })
@@ -140,6 +141,8 @@ mod tests {
             "wc --files0-from=x",
             "X=1 ls",
             "cargo build",
+            "git ls-files -m",
+            "git ls-files :/",
             "git branch -D main",
             "ls 'open",
             "./ls",

@@ -56,6 +56,8 @@ pub fn looks_secret(name: &str) -> bool {
 pub struct Redactor(Vec<String>);
 
 impl Redactor {
+    pub const MARK: &str = "[redacted]";
+
     /// Local servers take any word as a key, and such a word would be struck from ordinary text.
     const SHORTEST_KEY: usize = 12;
 
@@ -64,6 +66,6 @@ impl Redactor {
     }
 
     pub fn clean(&self, text: String) -> String {
-        self.0.iter().fold(text, |text, key| if text.contains(key) { text.replace(key, "[redacted]") } else { text })
+        self.0.iter().fold(text, |text, key| if text.contains(key) { text.replace(key, Self::MARK) } else { text })
     }
 }

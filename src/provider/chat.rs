@@ -154,6 +154,8 @@ struct Chunk {
     choices: Option<Vec<Choice>>,
     usage: Option<WireUsage>,
     error: Option<Value>,
+    /// vLLM's errors are the whole object.
+    object: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -227,7 +229,11 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    fn chunk(&mut self, chunk: Chunk) -> Result<Progress, Failure> {
+    fn chunk(&mut self, json: &[u8], is_whole: bool) -> Result<Progress, Failure> {
+        let chunk: Chunk = parse(json)?;
+        if chunk.object.as_deref() == Some("error") {
+            return Err(classify::of_body(None, json, None));
+        }
         let choice = chunk.choices.into_iter().flatten().next();
         if let Some(error) = chunk.error.as_ref().or(choice.as_ref().and_then(|choice| choice.error.as_ref())) {
             return Err(classify::in_band(error));
@@ -242,12 +248,21 @@ impl Decoder {
             known.cost =
                 usage.cost.and_then(|cost| cost.as_f64()).filter(|usd| (0.0..1e9).contains(usd)).or(known.cost);
         }
-        let Some(choice) = choice else { return Ok(Progress::Idle) };
+        let choice = match choice {
+            Some(choice) => choice,
+            None if is_whole => {
+                return Err(Failure::new(
+                    Cause::Rejected,
+                    "malformed response: it has no `choices`; check the base URL",
+                ));
+            }
+            None => return Ok(Progress::Idle),
+        };
         self.finish = match choice.finish_reason.as_deref() {
             None | Some("") => self.finish,
             Some("length" | "max_tokens" | "model_length") => Some(Finish::CutOff),
             Some("content_filter") => Some(Finish::Refused),
-            Some(reason @ ("error" | "abort")) => {
+            Some(reason @ ("error" | "abort" | "network_error" | "insufficient_system_resource")) => {
                 return Err(Failure::new(Cause::ServerError, format!("the reply ended in `{reason}`")));
             }
             Some(_) => Some(Finish::Done),
@@ -330,15 +345,11 @@ impl Decoder {
 
 impl codec::Decoder for Decoder {
     fn frame(&mut self, data: &str) -> Result<Progress, Failure> {
-        if data.trim() == "[DONE]" { Ok(Progress::End) } else { self.chunk(parse(data.as_bytes())?) }
+        if data.trim() == "[DONE]" { Ok(Progress::End) } else { self.chunk(data.as_bytes(), false) }
     }
 
     fn whole(&mut self, body: &[u8]) -> Result<(), Failure> {
-        let chunk: Chunk = parse(body)?;
-        if chunk.error.is_none() && chunk.choices.as_ref().is_none_or(Vec::is_empty) {
-            return Err(Failure::new(Cause::Rejected, "malformed response: it has no `choices`; check the base URL"));
-        }
-        self.chunk(chunk).map(drop)
+        self.chunk(body, true).map(drop)
     }
 
     fn is_finished(&self) -> bool {

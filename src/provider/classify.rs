@@ -35,10 +35,11 @@ pub fn retry_after(header: impl Fn(&str) -> Option<String>) -> Option<Duration> 
     millis.or_else(|| header("retry-after").and_then(|text| number(&text, 1.0).or_else(|| date(&text))))
 }
 
-pub fn of_response(status: u16, body: &[u8], retry_after: Option<Duration>) -> Failure {
+/// `status` is `None` for an error that came under HTTP 200.
+pub fn of_body(status: Option<u16>, body: &[u8], retry_after: Option<Duration>) -> Failure {
     let parsed = serde_json::from_slice::<Value>(body).unwrap_or_else(|_| String::from_utf8_lossy(body).into());
     let parsed = parsed.get(0).unwrap_or(&parsed);
-    classify(Some(status), parsed.get("error").unwrap_or(parsed), retry_after)
+    classify(status, parsed.get("error").unwrap_or(parsed), retry_after)
 }
 
 /// An error object that came under HTTP 200.
@@ -114,7 +115,7 @@ mod tests {
 
     #[track_caller]
     fn check(status: u16, error: Value, want: Cause) {
-        assert_eq!(of_response(status, json!({ "error": error }).to_string().as_bytes(), None).cause, want);
+        assert_eq!(of_body(Some(status), json!({ "error": error }).to_string().as_bytes(), None).cause, want);
     }
 
     #[test]

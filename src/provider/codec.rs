@@ -21,7 +21,7 @@ impl Quirks {
         let refusal = refusal.to_lowercase();
         let says = |words: &[&str]| words.iter().any(|word| refusal.contains(word));
         self.no_temperature |=
-            says(&["temperature"]) && says(&["support", "deprecated", "not allowed", "not permitted"]);
+            says(&["temperature"]) && says(&["support", "deprecated", "not allowed", "not permitted", "cannot both"]);
         self.no_stream_options |= says(&["stream_options"]);
         self.says_max_completion_tokens |= says(&["max_completion_tokens"]);
         self.no_reasoning_echo |= says(&["thinking"]) && says(&["signature", "cannot be modified", "prefix"]);

@@ -152,7 +152,7 @@ fn successful(response: Response<Body>) -> Result<Response<Body>, Failure> {
     // The status says enough if the body cannot be read.
     let mut bytes = Vec::new();
     drop(body.into_reader().take(MAX_ERROR_BYTES).read_to_end(&mut bytes));
-    Err(classify::of_response(head.status.as_u16(), &bytes, classify::retry_after(header)))
+    Err(classify::of_body(Some(head.status.as_u16()), &bytes, classify::retry_after(header)))
 }
 
 fn stream(
@@ -168,6 +168,7 @@ fn stream(
     let failure = loop {
         let progress = match events.advance() {
             Ok(sse::Item::Data(data)) => decoder.frame(data),
+            Ok(sse::Item::Error(error)) => return Err(classify::of_body(None, error.as_bytes(), None)),
             Ok(sse::Item::Other) => Ok(Progress::Idle),
             Ok(sse::Item::End) => break Failure::new(Cause::Dropped, "the reply ended before it was whole"),
             Err(error) => break transport(provider, error.into()),

@@ -14,8 +14,11 @@ use crate::context::{Echo, Entry, Role, ToolCall, Turn};
 use crate::json_text::JsonText;
 use crate::model::{Cause, Failure, Finish, Parameters, Reply, ToolUse, Usage};
 
-/// The field of an [`Echo`] that holds a turn's thinking blocks.
+/// The field of an [`Echo`] that holds a turn's thinking blocks. Where other blocks came between
+/// them it holds those too, in order, with null for each tool call.
 const THINKING: &str = "thinking";
+
+const SMALLEST_THINKING_BUDGET: usize = 1024;
 
 #[derive(Serialize)]
 struct Body<'a> {
@@ -76,7 +79,7 @@ pub fn encode(outgoing: &Outgoing) -> Vec<u8> {
     }
     // Changing `tool_choice` empties the cache of messages, so it is set only when asking has failed.
     let forbids_tools = request.tool_use == ToolUse::Forbidden && !request.tools.is_empty();
-    let body = Body {
+    let mut body = Body {
         settings: outgoing.with_parameters([
             ("model", Some(json!(request.model.id))),
             ("stream", Some(json!(request.stream))),
@@ -98,6 +101,13 @@ pub fn encode(outgoing: &Outgoing) -> Vec<u8> {
             .collect(),
         messages,
     };
+    // The budget for thinking must be below the reply's limit, which shrinks as the window fills.
+    let budget = body.settings.get_mut(THINKING).and_then(|thinking| thinking.get_mut("budget_tokens"));
+    match budget.filter(|budget| budget.as_u64() >= Some(request.max_output as u64)) {
+        Some(budget) if request.max_output / 2 >= SMALLEST_THINKING_BUDGET => *budget = json!(request.max_output / 2),
+        Some(_) => drop(body.settings.remove(THINKING)),
+        None => {}
+    }
     codec::to_body(&body, request)
 }
 
@@ -114,12 +124,17 @@ fn blocks<'a>(outgoing: &Outgoing, entry: &'a Entry, cache_control: Option<Cache
         }
         Role::Assistant(turn) => {
             let thinking = outgoing.echo(turn).and_then(|echo| echo.fields.get(THINKING)?.as_array());
-            let calls = turn.calls.iter().map(|call| Block::ToolUse {
+            let mut calls = turn.calls.iter().map(|call| Block::ToolUse {
                 id: plain_id(&call.id),
                 name: &call.name,
                 input: RawValue::from_string(call.arguments.decode().into_owned()).unwrap_or_default(),
             });
-            thinking.into_iter().flatten().map(Block::Verbatim).chain(text).chain(calls).collect()
+            let kept = thinking.into_iter().flatten();
+            let text = text.filter(|_| kept.clone().all(|block| block["type"] != "text"));
+            let kept: Vec<Block> = kept
+                .filter_map(|block| if block.is_null() { calls.next() } else { Some(Block::Verbatim(block)) })
+                .collect();
+            kept.into_iter().chain(text).chain(calls).collect()
         }
         _ => Vec::from_iter(text),
     }
@@ -254,16 +269,26 @@ impl codec::Decoder for Decoder {
         for block in std::mem::take(&mut self.blocks).into_values().map(Value::Object) {
             let string = |key: &str| block[key].as_str().unwrap_or_default().to_owned();
             match block["type"].as_str() {
-                Some("text") => text += &string("text"),
+                Some("text") if string("text").is_empty() => {}
+                Some("text") => {
+                    text += &string("text");
+                    thinking.push(block);
+                }
                 Some("tool_use") => {
                     let arguments = block
                         .get("partial_json")
                         .map_or_else(|| block["input"].to_string(), |_| string("partial_json"));
                     calls.push(ToolCall::new(string("id"), string("name"), &arguments));
+                    thinking.push(Value::Null);
                 }
                 Some("thinking" | "redacted_thinking") => thinking.push(block),
                 _ => {}
             }
+        }
+        let is_thought = |block: &Value| !block.is_null() && block["type"] != "text";
+        let leading = thinking.iter().take_while(|block| is_thought(block)).count();
+        if !thinking[leading..].iter().any(is_thought) {
+            thinking.truncate(leading);
         }
         let echo = (!thinking.is_empty())
             .then(|| Echo { issuer, fields: Map::from_iter([(THINKING.to_owned(), thinking.into())]) });

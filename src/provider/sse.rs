@@ -6,6 +6,8 @@ const MAX_EVENT_BYTES: usize = 8 << 20;
 
 pub enum Item<'a> {
     Data(&'a str),
+    /// What a server sends in place of the rest of a reply.
+    Error(&'a str),
     /// A comment, or another line that completes no event.
     Other,
     End,
@@ -15,12 +17,13 @@ pub struct Events<R> {
     source: R,
     line: Vec<u8>,
     data: String,
+    is_error: bool,
     is_delivered: bool,
 }
 
 impl<R: BufRead> Events<R> {
     pub fn new(source: R) -> Self {
-        Self { source, line: Vec::new(), data: String::new(), is_delivered: false }
+        Self { source, line: Vec::new(), data: String::new(), is_error: false, is_delivered: false }
     }
 
     pub fn into_inner(self) -> R {
@@ -44,11 +47,15 @@ impl<R: BufRead> Events<R> {
         // Only whole lines are decoded, so a character that arrives in pieces stays whole.
         let line = String::from_utf8_lossy(&self.line);
         let line = line.trim_start_matches('\u{FEFF}').trim_end_matches(['\r', '\n']);
-        if let Some(data) = line.strip_prefix("data:") {
+        // Some llama.cpp builds name the field `error`, where others name the event.
+        self.is_error |=
+            line.starts_with("error:") || line.strip_prefix("event:").is_some_and(|name| name.trim() == "error");
+        if let Some(data) = line.strip_prefix("data:").or(line.strip_prefix("error:")) {
             self.data.extend([if self.data.is_empty() { "" } else { "\n" }, data.strip_prefix(' ').unwrap_or(data)]);
         }
         self.is_delivered = line.is_empty() && !self.data.is_empty();
         Ok(match length {
+            _ if self.is_error && line.is_empty() => Item::Error(&self.data),
             _ if self.is_delivered => Item::Data(&self.data),
             0 => Item::End,
             _ => Item::Other,
@@ -65,7 +72,7 @@ mod tests {
         loop {
             match events.advance()? {
                 Item::Data(text) => data.push(text.to_owned()),
-                Item::Other => {}
+                Item::Error(_) | Item::Other => {}
                 Item::End => return Ok(data),
             }
         }

@@ -185,7 +185,7 @@ pub fn of(record: &Record, state: &State, plan: Option<&Plan>) -> Vec<EventKind>
                 summary: main_argument(call),
             }))
         }
-        Record::ToolFinished { ok } => {
+        Record::ToolFinished { ok, .. } => {
             Vec::from_iter(call_at(state, 1).map(|(call, execution_id)| EventKind::ToolCallFinished {
                 call_id: call.id.clone(),
                 execution_id,

@@ -77,6 +77,8 @@ pub struct ToolOutput {
     pub text: String,
     /// The call had no effect, or its effect is unknown.
     pub failed: bool,
+    /// A command ran, and did not exit with 0.
+    pub fell_short: bool,
     /// Path and text, where the job wanted them.
     pub files: Vec<(String, String)>,
 }
@@ -91,7 +93,7 @@ impl ToolOutput {
     }
 
     pub fn refused(label: &str, why: impl std::fmt::Display) -> Self {
-        Self { text: format!("[{label}] {why}"), failed: true, files: Vec::new() }
+        Self { text: format!("[{label}] {why}"), failed: true, ..Self::default() }
     }
 
     pub fn interrupted() -> Self {

@@ -11,7 +11,7 @@ use crate::config::{Budget, Config};
 use crate::context::{RegionSpec, STAGE_INSTRUCTIONS};
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::policy::{Permission, Rules, SafeCommands};
+use crate::policy::{Permission, Rules, SafeCommands, WriteLimits};
 use crate::text;
 use crate::toolset::{self, Tool, ToolDef};
 
@@ -26,6 +26,7 @@ pub struct Plan {
     pub(super) global_layout: Vec<RegionSpec>,
     pub(super) stages: Vec<StagePlan>,
     pub(super) stream: bool,
+    pub(super) write_limits: WriteLimits,
     /// The run is not complete without a submitted output.
     pub(super) owes_output: bool,
     pub(super) notify_spend_usd: Vec<f64>,
@@ -51,7 +52,7 @@ impl Plan {
         let request = &start.output_request;
         let schema = request.schema.clone().map(Schema::compile).transpose();
         let requested = OutputSpec {
-            format: request.format.clone(),
+            format: request.format.clone().or(request.schema.as_ref().map(|_| "json".to_owned())),
             instructions: request.instructions.clone(),
             schema: schema.map_err(|why| Error::usage(format!("--output-schema is not a JSON Schema: {why}")))?,
             ..OutputSpec::default()
@@ -74,6 +75,7 @@ impl Plan {
             global_layout: layouts.global,
             stages,
             stream: config.limits.stream,
+            write_limits: config.limits.writes,
             owes_output: requested.schema.is_some() || blueprint.stages.iter().any(|stage| stage.require_output),
             notify_spend_usd: config.limits.notify_spend_usd.clone(),
             blueprint,

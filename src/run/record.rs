@@ -38,6 +38,9 @@ pub enum Record {
     /// The current call's result is the newest entry of the conversation.
     ToolFinished {
         ok: bool,
+        /// It ran, and reported a failure of its own.
+        #[serde(default, skip_serializing_if = "is_default")]
+        fell_short: bool,
     },
     Asked(Box<Interaction>),
     Answered(Answer),
@@ -180,10 +183,11 @@ pub enum Phase {
     Crossing(Crossing),
 }
 
-/// The oldest `count` entries of a region, to be replaced by a summary.
+/// `count` entries of a region from `index` on, to be replaced by a summary.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     pub region: String,
+    pub index: usize,
     pub count: usize,
     pub instructions: Option<String>,
 }
@@ -295,6 +299,8 @@ pub enum Note {
     Edited(String),
     /// A call counts for `require_modifications`, with the file that it changed.
     Modified(Option<String>),
+    /// Bytes that count against `max_run_write_bytes`.
+    Wrote(usize),
     /// For repetition detection.
     Repeated {
         signature: u32,

@@ -105,7 +105,9 @@ fn in_stage(state: &State, plan: &Plan, question: Option<&str>) -> Request {
     if !model.takes_system_prompt {
         prompt.fold_system_into_messages();
     }
-    let default_temperature = (!choice.parameters.contains_key("thinking")).then_some(TEMPERATURE);
+    // Some models refuse a temperature beside either of these.
+    let default_temperature =
+        ["thinking", "top_p"].iter().all(|name| !choice.parameters.contains_key(*name)).then_some(TEMPERATURE);
     Request {
         prompt,
         tools,
@@ -129,8 +131,11 @@ pub(super) fn for_summary(state: &State, plan: &Plan, summary: &Summary) -> Requ
     let settings = plan.blueprint.compaction.as_ref();
     let instructions =
         summary.instructions.as_deref().or(settings.and_then(|settings| settings.system_prompt.as_deref()));
-    let entries =
-        state.context.region(&summary.region).into_iter().flat_map(|region| region.entries().take(summary.count));
+    let entries = state
+        .context
+        .region(&summary.region)
+        .into_iter()
+        .flat_map(|region| region.entries().skip(summary.index).take(summary.count));
     let labelled = |entry: &crate::context::Entry| {
         entry.key.iter().map(|key| format!("[{key}]\n")).collect::<String>() + &prompt::transcribe(entry)
     };

@@ -56,6 +56,10 @@ pub struct State {
     pub(super) stage_grants: BTreeSet<String>,
     pub(super) repeats: BTreeMap<u32, usize>,
     pub(super) read_streak: usize,
+    /// The stages entered since the output was last submitted.
+    pub(super) entered_since_output: BTreeSet<usize>,
+    /// By file tools, where a limit on it is set.
+    pub(super) bytes_written: usize,
     /// Stage errors since a model last replied.
     pub(super) failures_in_a_row: usize,
 }
@@ -75,6 +79,8 @@ pub struct Visit {
     pub(super) output_cap_raised: bool,
     /// Calls in a row whose system prompt differed from the one before.
     pub(super) churn: usize,
+    /// The text that checkpoints show: the model's newest, or a person's edit of it.
+    pub(super) document: Option<JsonText>,
     /// The model has ended a turn with text, or submitted an output.
     pub(super) answered: bool,
     pub(super) submitted: bool,
@@ -86,7 +92,6 @@ pub struct Visit {
     /// Regions not to summarise again: for this turn if it went well, for the visit if not.
     pub(super) summarised: BTreeMap<String, bool>,
     pub(super) points_passed: usize,
-    pub(super) revised: Option<String>,
     worked_before: Millis,
     grown_before: usize,
 }
@@ -221,7 +226,7 @@ impl State {
             Record::ToolStarted(stamp) => {
                 self.batch.iter_mut().for_each(|batch| (batch.started, batch.stamp) = (true, *stamp))
             }
-            Record::ToolFinished { ok } => self.finish_call(*ok),
+            Record::ToolFinished { ok, fell_short } => self.finish_call(*ok && !fell_short),
             Record::Asked(interaction) => {
                 self.questions_asked += 1;
                 self.question = Some(Question { interaction: (**interaction).clone(), answer: None });
@@ -232,6 +237,7 @@ impl State {
             Record::Settled => self.question = None,
             Record::Submitted(output) => {
                 self.output = Some(Arc::new((**output).clone()));
+                self.entered_since_output.clear();
                 (self.flags.produced_output, self.visit.submitted, self.visit.answered) = (true, true, true);
                 self.batch.iter_mut().for_each(|batch| batch.submitted = true);
             }
@@ -292,6 +298,7 @@ impl State {
         self.visit =
             Visit { stage, came_from, worked_before: self.worked(at), grown_before: self.grown(), ..Visit::default() };
         self.batch = None;
+        self.entered_since_output.insert(stage);
         self.stages.get_mut(stage).into_iter().for_each(|ledger| ledger.enter(at));
     }
 
@@ -321,6 +328,7 @@ impl State {
         self.failures_in_a_row = 0;
         if !turn.text.is_blank() {
             self.last_reply = Some(turn.text.clone());
+            self.visit.document = Some(turn.text.clone());
         }
         if cut_off {
             self.note(&Note::OutputCapRaised);
@@ -330,7 +338,6 @@ impl State {
         visit.tool_calls += calls;
         visit.answered |= calls == 0 && !cut_off;
         visit.cut_offs_in_a_row = if cut_off { visit.cut_offs_in_a_row + 1 } else { 0 };
-        visit.revised = None;
         visit.retries.remove(&Retry::EmptyReply);
         if calls > 0 {
             self.phase = Phase::Tools;
@@ -358,7 +365,12 @@ impl State {
     fn note(&mut self, note: &Note) {
         let (visit, flags) = (&mut self.visit, &mut self.flags);
         match note {
-            Note::Retried(reason) => *visit.retries.entry(*reason).or_default() += 1,
+            Note::Retried(reason) => {
+                *visit.retries.entry(*reason).or_default() += 1;
+                // What was approved is about to change.
+                visit.points_passed = 0;
+            }
+            Note::Wrote(bytes) => self.bytes_written += bytes,
             Note::FailedOver(outage) => visit.outages.push(outage.clone()),
             Note::Window { model, tokens } => drop(self.windows.insert(*model, *tokens)),
             Note::Measured { estimate, reported } => self.calibration = (*estimate, *reported),
@@ -389,7 +401,7 @@ impl State {
             Note::Granted { key, whole_run: false } => drop(self.stage_grants.insert(key.clone())),
             Note::PointPassed => visit.points_passed += 1,
             Note::Redirected => (visit.replies, visit.capped) = (0, false),
-            Note::Revised(document) => visit.revised = Some(document.clone()),
+            Note::Revised(document) => visit.document = Some(JsonText::new(document)),
             Note::Stuck => visit.stuck = true,
             Note::StageFailed => {
                 self.failures_in_a_row += 1;

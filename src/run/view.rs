@@ -329,7 +329,7 @@ impl<'a> EntryView<'a> {
             .map(|call| json!({ "id": call.id, "name": call.name, "arguments": call.parsed_arguments() }));
         let (mut metadata, mut reasoning) = (None, None);
         let kind = match &entry.role {
-            Role::Text | Role::Summary => json!({ "type": "Text" }),
+            Role::Text | Role::Input | Role::Summary => json!({ "type": "Text" }),
             Role::User => json!({ "type": "UserMessage" }),
             Role::Assistant(turn) => {
                 reasoning = turn.echo.as_ref().map(|echo| &echo.fields).filter(|fields| !fields.is_empty());

@@ -50,10 +50,10 @@ impl Logs {
                         );
                     }
                 }
-                (Record::ToolFinished { ok: true }, Some(result)) => {
+                (Record::ToolFinished { ok: true, .. }, Some(result)) => {
                     self.line(at, &format!("result of {} tokens", result.tokens))
                 }
-                (Record::ToolFinished { ok: false }, Some(result)) => {
+                (Record::ToolFinished { ok: false, .. }, Some(result)) => {
                     self.line(at, &text::one_line(&result.text.decode(), DETAIL_CHARS))
                 }
                 (Record::Logged(line) | Record::Stopped(Stop::Failed(line) | Stop::Cancelled(line)), _) => {

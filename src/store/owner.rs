@@ -5,7 +5,7 @@
 //! Nothing is judged by a pid.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use fs2::FileExt;
@@ -18,6 +18,8 @@ use crate::text;
 const HOSTS: &str = ".hosts";
 const UNFINISHED: &str = ".unfinished";
 const KEYS: &str = ".keys";
+
+const LATER: &str = "try again when it has stopped, or add --lock-wait DURATION";
 
 /// This process, as the runs directory knows it.
 pub struct Host {
@@ -47,21 +49,11 @@ pub struct KeyLock {
 }
 
 impl KeyLock {
-    pub fn run_id(&mut self) -> Result<String> {
-        let mut id = String::new();
-        self.file
-            .rewind()
-            .and_then(|()| self.file.read_to_string(&mut id))
-            .map_err(|cause| Error::file("read", &self.path, cause))?;
-        Ok(id)
-    }
-
     /// On disk before the run exists, so that no run of the key is ever unknown to it.
-    pub fn assign(&mut self, id: &str) -> Result<()> {
-        let mut write = || {
+    pub fn assign(&self, id: &str) -> Result<()> {
+        let write = || {
             self.file.set_len(0)?;
-            self.file.rewind()?;
-            self.file.write_all(id.as_bytes())?;
+            (&self.file).write_all(id.as_bytes())?;
             self.file.sync_data()?;
             self.path.parent().map_or(Ok(()), |keys| File::open(keys)?.sync_all())
         };
@@ -127,8 +119,7 @@ impl Runs {
         journal.lock_exclusive().map_err(failed)?;
         let taken = match self.holder(id) {
             Some(holder) if holder == host.id => Ok(()),
-            Some(_) => Err(Error::new(ErrorKind::Busy, format!("another process holds run {id}"))
-                .fix("try again when it has stopped")),
+            Some(_) => Err(Error::new(ErrorKind::Busy, format!("another process holds run {id}")).fix(LATER).about(id)),
             None => self.mark(id, host).map_err(failed),
         };
         FileExt::unlock(journal).map_err(failed).and(taken)
@@ -142,13 +133,28 @@ impl Runs {
         fs::remove_file(self.marker(id))
     }
 
+    fn key_file(&self, key: &str) -> PathBuf {
+        self.directory.join(KEYS).join(text::sha256(key))
+    }
+
+    /// Empty if the key is new.
+    pub fn run_of_key(&self, key: &str) -> Result<String> {
+        match fs::read_to_string(self.key_file(key)) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(String::new()),
+            read => read.map_err(|cause| Error::file("read", &self.key_file(key), cause)),
+        }
+    }
+
     pub fn lock_key(&self, key: &str) -> Result<KeyLock> {
-        let keys = self.directory.join(KEYS);
-        let path = keys.join(text::sha256(key));
-        let file = make_directory(&keys).and_then(|()| private_file().create(true).open(&path));
-        let file = file
-            .and_then(|file| file.lock_exclusive().map(|()| file))
-            .map_err(|cause| Error::file("lock", &path, cause))?;
-        Ok(KeyLock { file, path })
+        let path = self.key_file(key);
+        let file = make_directory(&self.directory.join(KEYS)).and_then(|()| private_file().create(true).open(&path));
+        match file.and_then(|file| file.try_lock_exclusive().map(|()| file)) {
+            Ok(file) => Ok(KeyLock { file, path }),
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                Err(Error::new(ErrorKind::Busy, format!("another process is starting the run of key `{key}`"))
+                    .fix(LATER))
+            }
+            Err(cause) => Err(Error::file("lock", &path, cause)),
+        }
     }
 }

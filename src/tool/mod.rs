@@ -34,6 +34,14 @@ impl Toolbox {
             Effect::ReadFile(read) => files::read_file(workdir, read, job.wants_files),
             Effect::ReadFiles { paths } => files::read_files(workdir, paths, job.wants_files),
             Effect::ListDir { path } => files::list_dir(workdir, path.as_deref().unwrap_or(".")).into(),
+            Effect::WriteFile { path, content, append: None | Some(false) }
+                if content.contains(Redactor::MARK) && self.holds_key(path) =>
+            {
+                ToolOutput::error(format!(
+                    "{path} holds a key that you were shown as {}, and this would overwrite it; use edit_file",
+                    Redactor::MARK
+                ))
+            }
             Effect::WriteFile { path, content, append } => files::modify(
                 workdir,
                 path,
@@ -70,6 +78,10 @@ impl Toolbox {
     /// At most `max_bytes` of a text file, and whether that is all of it.
     pub fn text_of(&self, path: &str, max_bytes: usize) -> Result<(String, bool), PathError> {
         files::text_of(&self.workdir, path, max_bytes).map(|(text, size)| (text, size <= max_bytes as u64))
+    }
+
+    fn holds_key(&self, path: &str) -> bool {
+        self.text_of(path, 1 << 20).is_ok_and(|(text, _)| self.clean(text.clone()) != text)
     }
 
     pub fn clean(&self, text: String) -> String {

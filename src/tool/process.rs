@@ -1,7 +1,7 @@
-//! Runs one process group to its end, with bounded time and memory.
+//! Runs one command to its end, with bounded time and memory.
 //!
-//! The group is its own session, so it has no terminal. It does not outlive the call, nor `lev`:
-//! a member waits on a pipe that only `lev` holds open, and kills the group when that closes.
+//! The command is its own session, so it has no terminal. That session does not outlive the call,
+//! nor `lev`: a member waits on a pipe that only `lev` holds open, and kills the rest when it closes.
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
@@ -17,8 +17,16 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 use crate::interrupt::Interrupt;
 
 /// Moves the lifeline from stdin to the watcher, which is no child of the command, and becomes the command.
+/// The watcher's loop is [`other_groups`] again, for when `lev` is not there to do it.
 const LAUNCHER: &str = r#"exec 3<&0 </dev/null
-( { trap '' HUP INT TERM; read -r _ <&3; kill -9 0; } >/dev/null 2>&1 & )
+( {
+  trap '' HUP INT TERM
+  read -r _ <&3
+  for stat in /proc/[0-9]*/stat; do
+    read -r line <"$stat" && set -- ${line##*) } && [ "$4" = $$ ] && [ "$3" != $$ ] && kill -9 "-$3"
+  done
+  kill -9 0
+} >/dev/null 2>&1 & )
 exec "$@" 3<&-"#;
 
 /// Of each stream, at each end.
@@ -83,11 +91,16 @@ pub fn run(mut command: Command, timeout: Duration, interrupt: &Interrupt) -> io
     let group = Pid::from_child(&child);
     let kill = move || {
         let _ = rustix::process::kill_process_group(group, Signal::KILL);
+        let others = other_groups(group);
+        others.iter().for_each(|other| {
+            let _ = rustix::process::kill_process_group(*other, Signal::KILL);
+        });
+        others
     };
     let (mut stdout, mut stderr) = (child.stdout.take().expect("piped"), child.stderr.take().expect("piped"));
     let mut captures = [Capture::default(), Capture::default()];
-    let in_time = std::thread::scope(|scope| {
-        let _watch = interrupt.watch(kill);
+    let (in_time, others) = std::thread::scope(|scope| {
+        let _watch = interrupt.watch(move || drop(kill()));
         // The leader is left unreaped until the group is killed, so that its number cannot be anyone else's.
         let waiter = std::thread::Builder::new().spawn_scoped(scope, move || {
             let _ = rustix::io::retry_on_intr(|| {
@@ -96,14 +109,28 @@ pub fn run(mut command: Command, timeout: Duration, interrupt: &Interrupt) -> io
             drop(on_exit);
         });
         let in_time = waiter.and_then(|_| collect([&mut stdout, &mut stderr], &mut captures, &exited, timeout));
-        kill();
-        in_time
+        (in_time, kill())
     });
     let status = child.wait()?;
     // As a container's first process, lev inherits the group's orphans.
-    while rustix::process::waitpgid(group, WaitOptions::empty()).is_ok() {}
+    for group in others.into_iter().chain([group]) {
+        while rustix::process::waitpgid(group, WaitOptions::empty()).is_ok() {}
+    }
     let [stdout, stderr] = captures;
     Ok(Finished { status: in_time?.then_some(status), stdout, stderr })
+}
+
+/// The groups that members of `session` have made for themselves, as `timeout` does.
+fn other_groups(session: Pid) -> Vec<Pid> {
+    let group_of = |process: std::fs::DirEntry| {
+        process.file_name().to_str()?.parse::<u32>().ok()?;
+        let stat = std::fs::read_to_string(process.path().join("stat")).ok()?;
+        let mut ids =
+            stat.rsplit_once(") ")?.1.split(' ').skip(2).map(|id| Pid::from_raw(id.parse().ok().filter(|id| *id > 0)?));
+        let group = ids.next()??;
+        (ids.next()? == Some(session) && group != session).then_some(group)
+    };
+    std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(group_of).collect()
 }
 
 trait Stream: Read + AsFd {}

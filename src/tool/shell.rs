@@ -68,12 +68,13 @@ impl Ran {
         let section =
             |name: &str, text: &str| if text.trim().is_empty() { String::new() } else { format!("\n{name}:\n{text}") };
         let streams = section("stdout", &self.stdout) + &section("stderr", &self.stderr);
-        ToolOutput::ok(match self.code {
+        let text = match self.code {
             Some(0) if streams.is_empty() => "[The command succeeded and printed nothing.]".to_owned(),
             Some(0) => self.stdout + &section("stderr", &self.stderr),
             Some(code) => format!("[exit code {code}]{streams}"),
             None => format!("[timed out] after {} s (`shell_timeout_secs`): {line}{streams}", timeout.as_secs()),
-        })
+        };
+        ToolOutput { fell_short: self.code != Some(0), ..ToolOutput::ok(text) }
     }
 
     pub fn into_output(self) -> Result<String, String> {

@@ -7,12 +7,13 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
 use rustix::fs::{Mode, OFlags};
 
 use crate::run::Stamp;
+use crate::text;
 
 pub struct Workdir {
     /// Canonical.
@@ -37,7 +38,7 @@ impl fmt::Display for PathError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Outside => f.write_str("the path, or a link in it, leads outside the working directory"),
-            Self::Protected => f.write_str("it belongs to lev itself, and tools cannot reach it"),
+            Self::Protected => f.write_str("it belongs to lev or holds credentials, and tools cannot reach it"),
             Self::Io(cause) => cause.fmt(f),
         }
     }
@@ -81,14 +82,7 @@ impl Workdir {
 
     /// Where `path` really is. It need not exist yet.
     pub fn resolve(&self, path: &str) -> Result<PathBuf, PathError> {
-        let mut written = PathBuf::new();
-        for component in self.root.join(path).components() {
-            if component == Component::ParentDir {
-                written.pop();
-            } else {
-                written.push(component);
-            }
-        }
+        let written = text::fold_path(&self.root.join(path));
         if !written.starts_with(&self.root) {
             return Err(PathError::Outside);
         }

@@ -84,6 +84,13 @@ pub enum ArtifactRef {
 }
 
 impl Effect {
+    pub fn written_bytes(&self) -> usize {
+        match self {
+            Self::WriteFile { content: text, .. } | Self::EditFile { new_str: text, .. } => text.len(),
+            _ => 0,
+        }
+    }
+
     /// The file that this call changes.
     pub fn written_path(&self) -> Option<&str> {
         match self {

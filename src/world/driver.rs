@@ -159,8 +159,22 @@ impl Live {
     }
 
     /// Stores a decision, tells of it, and closes the run if it has stopped.
-    fn commit(&self, shared: &Shared, slot: &mut Option<Core>, decision: Decision) {
+    fn commit(&self, shared: &Shared, slot: &mut Option<Core>, mut decision: Decision) {
         let Some(core) = slot else { return };
+        let state = &mut core.state;
+        // Recorded, or every resume would pay for a title again.
+        if state.stop.is_some()
+            && state.title.is_none()
+            && !state.start.titlers.is_empty()
+            && !decision.records.is_empty()
+        {
+            decision.append(run::note(
+                state,
+                None,
+                decision.at,
+                [Record::Titled(Err("the run stopped before its title came".to_owned()))],
+            ));
+        }
         if let Err(error) =
             if decision.records.is_empty() { Ok(()) } else { core.writer.commit(&core.state, &decision) }
         {

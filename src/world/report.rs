@@ -128,7 +128,7 @@ impl Report {
 impl From<Error> for Report {
     fn from(error: Error) -> Self {
         Self {
-            run_id: None,
+            run_id: error.run_id,
             status: None,
             reason: match error.kind {
                 ErrorKind::Failure => Reason::Error,

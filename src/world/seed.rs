@@ -60,6 +60,11 @@ impl<'a> Seeder<'a> {
                 Some(Seed::Command(_)) if !allows_commands => {
                     Err(Fault::Failed("seed commands are turned off".to_owned()))
                 }
+                Some(Seed::Tools { calls, .. })
+                    if !allows_commands && calls.iter().any(|call| Tool::named(&call.name) == Some(Tool::Shell)) =>
+                {
+                    Err(Fault::Failed("seed commands are turned off".to_owned()))
+                }
                 Some(Seed::Command(line)) => self.command(line),
                 Some(Seed::Tools { calls, .. }) => {
                     self.tools(name, calls, warnings).ok_or(Fault::Failed("none of its tools gave a result".to_owned()))

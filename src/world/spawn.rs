@@ -45,27 +45,31 @@ impl AgentWorld {
         let blueprint = spec.source.load()?;
         check_inputs(&blueprint, spec)?;
         let Some(key) = &spec.run_key else { return self.store(shared.prepare(blueprint, spec)?) };
-        loop {
-            let known = shared.runs.lock_key(key)?.run_id()?;
-            if let Some(earlier) = shared.runs.load_if_any(&known)? {
-                if earlier.start.fingerprint != fingerprint(&blueprint, spec) {
-                    return Err(Error::usage(format!(
-                        "run key `{key}` belongs to run {known}, which had another blueprint name, task or inputs"
-                    ))
-                    .fix("use a new key for new work"));
-                }
-                if !matches!(earlier.status(), Status::Error | Status::Cancelled) {
-                    return self.resume(&known, |terms| *terms = spec.terms.clone());
-                }
+        let earlier = |id: &str| match shared.runs.load_if_any(id)? {
+            Some(earlier) if earlier.start.fingerprint != fingerprint(&blueprint, spec) => {
+                let message = format!(
+                    "run key `{key}` belongs to run {id}, which had another blueprint name, task, inputs or output request"
+                );
+                Err(Error::usage(message).fix("use a new key for new work"))
             }
-            // Seeds can be slow, so the key is not locked while they run. Whoever then finds it unchanged wins.
-            let prepared = shared.prepare(blueprint.clone(), spec)?;
-            let mut key = shared.runs.lock_key(key)?;
-            if key.run_id()? == known {
-                key.assign(prepared.state.id())?;
-                return self.store(prepared);
+            earlier => {
+                Ok(earlier.is_some_and(|earlier| !matches!(earlier.status(), Status::Error | Status::Cancelled)))
             }
+        };
+        let resume = |id: &str| self.resume(id, |terms| *terms = spec.terms.clone());
+        let known = shared.runs.run_of_key(key)?;
+        if earlier(&known)? {
+            return resume(&known);
         }
+        // Locked before the seeds run, since a seed can have an effect.
+        let lock = shared.runs.lock_key(key)?;
+        let latest = shared.runs.run_of_key(key)?;
+        if earlier(&latest)? {
+            return resume(&latest);
+        }
+        let prepared = shared.prepare(blueprint, spec)?;
+        lock.assign(prepared.state.id())?;
+        self.store(prepared)
     }
 
     fn store(&self, Prepared { state, plan, toolbox, first }: Prepared) -> Result<Handle> {
@@ -160,6 +164,17 @@ impl Shared {
         }
         if blueprint.stages.iter().any(|stage| stage.names("@all")) {
             doubts.push("`@all` grants only the built-in tools: this version of lev has no sub-agents".to_owned());
+        }
+        for (name, _) in blueprint
+            .permissions
+            .iter()
+            .chain(self.config.security.permissions.iter())
+            .filter(|(name, _)| Tool::named(name).is_none())
+        {
+            let near = text::nearest(name, Tool::WORDS.iter().map(|(word, _)| *word));
+            doubts.extend(
+                near.map(|near| format!("`tool_permissions` names `{name}`, which is no tool; did you mean `{near}`?")),
+            );
         }
         let unknown = spec.terms.allow.iter().filter(|name| *name != "*" && Tool::named(name).is_none());
         doubts.extend(
@@ -277,7 +292,7 @@ fn submits(blueprint: &Blueprint) -> bool {
 }
 
 fn fingerprint(blueprint: &Blueprint, spec: &SpawnSpec) -> String {
-    text::sha256(serde_json::json!([blueprint.name, spec.inputs]).to_string())
+    text::sha256(serde_json::json!([blueprint.name, spec.inputs, spec.output]).to_string())
 }
 
 fn check_inputs(blueprint: &Blueprint, spec: &SpawnSpec) -> Result<()> {

@@ -69,6 +69,15 @@ impl Linter<'_> {
                 self.warn("compact-summarizes-deliverable", message, "set `summarizable = false` on the region");
             }
         }
+        if stage.tool_routing.as_ref().is_some_and(|routing| !routing.keep_results)
+            && blueprint.all_regions().all(|region| region.name() != "scratch")
+        {
+            self.warn(
+                "key-has-no-effect",
+                "`keep_results = false` has no effect without a `scratch` region",
+                "declare one, or remove the key",
+            );
+        }
         // Layouts often repeat a global region, seed and all, and then the seed does apply.
         let seeded_globally =
             |name: &str| blueprint.regions.iter().any(|region| region.name() == name && region.seed.is_some());

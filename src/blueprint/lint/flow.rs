@@ -64,6 +64,16 @@ impl Linter<'_> {
         }
     }
 
+    pub(super) fn agent_output(&mut self) {
+        if self.blueprint.output.is_some() && !self.blueprint.stages.iter().any(|stage| stage.require_output) {
+            self.warn(
+                "output-shape-not-required",
+                "`[agent]` describes an output, and no stage has to submit one",
+                "give the last stage `mode = \"output\"`",
+            );
+        }
+    }
+
     pub(super) fn output(&mut self, stage: &Stage) {
         if stage.output.is_some() && !stage.require_output {
             let message = "it describes an output and may end without one";

@@ -46,6 +46,7 @@ pub fn findings(blueprint: &Blueprint, surroundings: &Surroundings) -> Vec<Findi
     linter.remarks();
     linter.access();
     linter.seeds();
+    linter.agent_output();
     linter.mime_types();
     let reached = blueprint.reachable(|_| true);
     for (stage, reached) in blueprint.stages.iter().zip(reached) {

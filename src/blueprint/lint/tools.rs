@@ -36,20 +36,37 @@ impl Linter<'_> {
             || group.is_some_and(|group| stage.groups().any(|granted| granted == group || granted == Group::All))
     }
 
-    pub(super) fn grants(&mut self, stage: &Stage) {
+    /// The fix, if nothing could be the tool `name`.
+    fn unknown_tool(&self, name: &str) -> Option<String> {
         let scripts = self.surroundings.extensions.script_tools.iter().map(String::as_str);
         let built_in =
             Tool::WORDS.iter().map(|(name, _)| *name).chain(toolset::UNSUPPORTED.iter().map(|(name, _)| *name));
-        let known: Vec<&str> = built_in.chain(scripts).collect();
-        for name in stage.tools.iter().filter(|name| !name.starts_with('@') && !name.contains("__")) {
-            if !known.contains(&name.as_str()) {
-                self.error(
-                    "unknown-tool",
-                    format!("there is no tool `{name}`"),
-                    text::suggest(name, known.iter().copied()),
-                );
+        let known = built_in.chain(scripts);
+        (!name.contains("__") && known.clone().all(|known| known != name)).then(|| text::suggest(name, known))
+    }
+
+    fn settings_for_no_tool<'n>(&mut self, key: &str, names: impl Iterator<Item = &'n str>) {
+        for name in names {
+            if let Some(fix) = self.unknown_tool(name) {
+                self.warn("key-has-no-effect", format!("`{key}` names `{name}`, which is no tool"), fix);
             }
         }
+    }
+
+    pub(super) fn grants(&mut self, stage: &Stage) {
+        for name in stage.tools.iter().filter(|name| !name.starts_with('@')) {
+            if let Some(fix) = self.unknown_tool(name) {
+                self.error("unknown-tool", format!("there is no tool `{name}`"), fix);
+            }
+        }
+        if let Some(routing) = &stage.tool_routing {
+            self.settings_for_no_tool(
+                "tool_routing",
+                routing.regions.iter().map(|(name, _)| name).chain(routing.caps.iter().map(|(name, _)| name)),
+            );
+        }
+        let gates = stage.edges().iter().filter_map(|edge| edge.gate.as_ref());
+        self.settings_for_no_tool("gate.tools", gates.flat_map(|gate| &gate.tools).map(String::as_str));
         for name in &stage.required_tools {
             if !self.covers(stage, name) {
                 let message = format!("`{name}` is in `required_tools`, and no granted group has it");
@@ -117,6 +134,7 @@ impl Linter<'_> {
 
     pub(super) fn access(&mut self) {
         let blueprint = self.blueprint;
+        self.settings_for_no_tool("tool_permissions", blueprint.permissions.iter().map(|(name, _)| name));
         let security = self.surroundings.config.map(|config| &config.security);
         for entry in blueprint.safe_commands.shell.iter().filter(|entry| !policy::is_command_prefix(entry)) {
             let message = format!("safe command `{entry}` is more than a program and a subcommand, and never matches");

@@ -67,6 +67,9 @@ fn transform(table: &Table) -> Parsed<(Transform, Option<String>)> {
         }
         Ok((Transform::Custom { carry, compact, clear }, config.get("compact_prompt")?))
     })?;
+    if config.is_none() && kind == TransformKind::Custom {
+        table.no_effect(&["transform"], "without `transform_config`");
+    }
     let (custom, prompt) = config.unwrap_or((Transform::Direct, None));
     let transform = match kind {
         TransformKind::Direct => Transform::Direct,

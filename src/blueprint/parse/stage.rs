@@ -90,6 +90,12 @@ impl Read for Stage {
         if is(Mode::Output) && !stage.grants(Tool::SubmitOutput) {
             stage.tools.push(Tool::SubmitOutput.name().to_owned());
         }
+        if is(Mode::Output) && table.get("require_output")? == Some(false) {
+            table.no_effect(&["require_output"], "in an output stage, which always requires one");
+        }
+        if stage.transitions.is_none() {
+            table.no_effect(&["transition_prompt"], "without `transitions`");
+        }
         table.refuse_rest(stage)
     }
 }

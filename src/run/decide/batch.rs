@@ -68,7 +68,9 @@ impl Draft<'_> {
 
     fn understand(&self, call: &ToolCall) -> Result<(Tool, Action), ToolOutput> {
         let offered = &self.planned().tools;
-        let Some(tool) = Tool::named(&call.name).filter(|tool| offered.contains(tool)) else {
+        // An answer that was given is delivered, even if `--yolo` has withdrawn its tool since.
+        let is_answered = self.state.question.as_ref().is_some_and(|question| question.answer.is_some());
+        let Some(tool) = Tool::named(&call.name).filter(|tool| offered.contains(tool) || is_answered) else {
             let names: Vec<&str> = offered.iter().map(|tool| tool.name()).collect();
             let instead = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
             return Err(ToolOutput::refused(
@@ -103,6 +105,11 @@ impl Draft<'_> {
 
     /// `None` while a person is being asked.
     fn permit(&mut self, tool: Tool, action: &Action, call: &ToolCall) -> Option<Result<(), ToolOutput>> {
+        if let Action::Effect(effect) = action
+            && let Some(why) = self.plan.write_limits.refusal(effect.written_bytes(), self.state.bytes_written)
+        {
+            return Some(Err(ToolOutput::refused("denied", why)));
+        }
         let safe = &self.plan.safe_commands;
         let (key, is_safe) = match action {
             Action::Effect(Effect::Shell { command }) => {
@@ -135,25 +142,32 @@ impl Draft<'_> {
 
     fn finish_call(&mut self, call: &ToolCall, output: ToolOutput) {
         let (ok, was_denied) = (!output.failed, output.failed && output.text.starts_with("[denied]"));
-        let tool = Tool::named(&call.name);
+        let (tool, fell_short) = (Tool::named(&call.name), output.fell_short);
         if self.state.question.is_some() {
             self.record(Record::Settled);
         }
         self.store_result(call, output);
-        self.record(Record::ToolFinished { ok });
+        self.record(Record::ToolFinished { ok, fell_short });
 
         let gates = self.stage().edges().iter().filter_map(|edge| edge.gate.as_ref());
         let counts_for_gate =
             gates.flat_map(|gate| &gate.tools).any(|name| tool.is_some() && Tool::named(name) == tool);
         let path = tool
             .filter(|tool| tool.modifies_files())
-            .and_then(|_| Some(call.parsed_arguments()["path"].as_str()?.to_owned()));
+            .and_then(|_| Some(self.plain_path(call.parsed_arguments()["path"].as_str()?)));
         if let Some(path) = &path {
             self.note(Note::Edited(path.clone()));
         }
         // A refusal passes the gate too: the stage tried, and sending it back would not change the answer.
-        if (path.is_some() || counts_for_gate) && (ok || was_denied) {
+        if (path.is_some() || counts_for_gate) && (ok && !fell_short || was_denied) {
             self.note(Note::Modified(path.filter(|_| ok)));
+        }
+        if ok
+            && self.plan.write_limits.per_run.is_some()
+            && let Ok((_, Action::Effect(effect))) = self.understand(call)
+            && effect.written_bytes() > 0
+        {
+            self.note(Note::Wrote(effect.written_bytes()));
         }
         self.notice_repetition(call, tool);
     }

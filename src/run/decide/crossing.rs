@@ -2,15 +2,14 @@
 
 use super::Draft;
 use crate::blueprint::{Edge, RegionDecl, Seed, TASK, Transform};
-use crate::context::{Change, Entry, Region, RegionSpec, STAGE_INSTRUCTIONS, Volatility};
+use crate::context::{Change, Entry, Region, RegionSpec, Role, STAGE_INSTRUCTIONS, Volatility};
 use crate::run::record::*;
 use crate::toolset::Tool;
 
 impl Draft<'_> {
     pub(super) fn cross(&mut self, edge: &Edge, report: Option<Report>) {
         let regions = self.state.context.regions();
-        let affected =
-            || regions.iter().filter(|region| !region.spec.kind.is_fixed() && region.name() != TASK).collect();
+        let affected = || regions.iter().filter(|region| !region.spec.kind.is_fixed()).collect();
         let listed = |names: &[String], carry: &[String]| -> Vec<&Region> {
             regions
                 .iter()
@@ -25,16 +24,27 @@ impl Draft<'_> {
                 (listed(clear, carry), listed(compact, &[&carry[..], clear].concat()))
             }
         };
+        // No transform takes the task away.
+        let from = |region: &Region| {
+            let holds_task =
+                self.plan.blueprint.inputs().any(|(key, input)| key == TASK && input.name() == region.name());
+            if holds_task { region.first_droppable() } else { 0 }
+        };
+        // Open items in a summary would no longer hold a gate.
+        let worth_it = |region: &&Region| region.len() > from(region) && region.open_items().next().is_none();
         let (exempt, compacted): (Vec<&Region>, Vec<&Region>) =
-            compacted.into_iter().filter(|region| !region.is_empty()).partition(|region| region.spec.never_summarised);
+            compacted.into_iter().filter(worth_it).partition(|region| region.spec.never_summarised);
         let summary = |region: &&Region| Summary {
             region: region.name().to_owned(),
-            count: region.len(),
+            index: from(region),
+            count: region.len() - from(region),
             instructions: edge.compact_prompt.clone(),
         };
         let summaries = compacted.iter().map(summary).collect();
         let exempt: Vec<String> = exempt.iter().map(|region| region.name().to_owned()).collect();
-        self.change(cleared.iter().filter_map(|region| region.clear()).collect::<Vec<_>>());
+        let clearings =
+            cleared.iter().filter_map(|region| region.drop_range(from(region), region.len() - from(region)));
+        self.change(clearings.collect::<Vec<_>>());
         for name in exempt.iter().filter(|_| edge.transform != Transform::Compact) {
             self.log(format!(
                 "region `{name}` has `summarizable = false`, so the edge to `{}` leaves it as it is",
@@ -143,7 +153,11 @@ impl Draft<'_> {
                     crate::text::tokens(&content)
                 ));
             }
-            self.edit(&name, |region| region.rewrite_cut(&content));
+            let is_input = self.plan.blueprint.inputs().any(|(_, input)| input.name() == name);
+            self.edit(&name, |region| match is_input {
+                true => region.rewrite(Entry::new(Role::Input, &content)).unwrap_or_default(),
+                false => region.rewrite_cut(&content),
+            });
         }
         self.open_stage();
     }

@@ -5,11 +5,14 @@ use crate::blueprint::{Condition, Edge, Gate};
 use crate::context::{CONVERSATION, Entry, Role, Turn, prompt};
 use crate::run::record::*;
 use crate::run::{request, title};
+use crate::toolset::Tool;
 
 const MAX_REMINDERS: usize = 3;
 
 /// Error edges can form a circle in which no model ever replies.
 const MAX_FAILURES_IN_A_ROW: usize = 8;
+
+const SUBMIT: &str = "This stage ends only with a call to submit_output. Call it with your final answer.";
 
 const ERROR_REPORT: &str = "error_report";
 
@@ -34,8 +37,7 @@ impl<'a> Draft<'a> {
         }
         if stage.require_output && !self.state.visit.submitted {
             if self.may_retry(Retry::MissingOutput, MAX_REMINDERS) {
-                return self
-                    .remind("This stage ends only with a call to submit_output. Call it with your final answer.");
+                return self.remind(SUBMIT);
             }
             self.note(Note::OutputForced);
         }
@@ -174,13 +176,17 @@ impl<'a> Draft<'a> {
 
     fn finish(&mut self) {
         if self.plan.owes_output && self.state.output.is_none() {
+            let can_submit = self.planned().tools.contains(&Tool::SubmitOutput) && !self.state.visit.capped;
+            if can_submit && self.may_retry(Retry::MissingOutput, MAX_REMINDERS) {
+                return self.remind(SUBMIT);
+            }
             let why = if self.state.visit.capped { "ran out of iterations" } else { "ended the run" };
             return self.stop(Stop::Failed(format!(
                 "stage `{}` {why} without the required output being submitted",
                 self.stage().name
             )));
         }
-        self.stop(Stop::Complete);
+        self.stop(self.stale_output().map_or(Stop::Complete, Stop::Failed));
     }
 }
 

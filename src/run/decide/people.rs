@@ -122,14 +122,18 @@ impl Draft<'_> {
     /// Goes through the stage's checkpoints, and on to the next stage once all have passed.
     pub(super) fn review(&mut self, mut editing: bool) {
         while let Some(point) = self.stage().points.get(self.state.visit.points_passed) {
-            let reply = || self.state.last_reply.as_ref().map(|reply| reply.decode().into_owned());
-            let document = self.state.visit.revised.clone().or_else(reply).unwrap_or_default();
-            if let Some(name) =
-                point.document_region.as_ref().filter(|_| self.state.question.is_none() && !document.is_empty())
+            let said = self.state.visit.document.as_ref().map(|document| document.decode().into_owned());
+            if let Some((name, said)) =
+                point.document_region.as_ref().zip(said.as_ref()).filter(|_| self.state.question.is_none())
             {
-                self.edit(name, |region| region.rewrite_cut(&document));
+                self.edit(name, |region| region.rewrite_cut(said));
                 self.touch(name);
             }
+            // A stage that said nothing may have written the document to its region itself.
+            let written =
+                point.document_region.iter().filter_map(|name| self.region(name)).flat_map(|region| region.entries());
+            let document =
+                said.unwrap_or_else(|| written.map(|entry| entry.text.decode()).collect::<Vec<_>>().join("\n\n"));
             if self.state.terms.yolo && !point.holds_unattended && self.state.question.is_none() {
                 self.note(Note::PointPassed);
                 continue;

@@ -84,11 +84,11 @@ impl Draft<'_> {
         }
         match (phase, result) {
             (Phase::Summarising(summary), result) => {
-                self.summarised(&summary, result);
+                self.summarised(&summary, self.state.visit.stage, result);
                 self.prepare_turn();
             }
             (Phase::Crossing(mut crossing), result) => {
-                self.summarised(&crossing.summaries.remove(0), result);
+                self.summarised(&crossing.summaries.remove(0), crossing.to, result);
                 self.go_on_crossing(crossing);
             }
             (_, Err(failure)) => self.call_failed(failure, estimate),
@@ -152,7 +152,7 @@ impl Draft<'_> {
         let wanted: HashSet<&str> = calls.iter().map(|call| call.id.as_str()).collect();
         let taken: HashSet<&str> = earlier.map(|call| call.id.as_str()).filter(|id| wanted.contains(id)).collect();
         for (ordinal, call) in (self.state.tool_calls + 1..).zip(calls) {
-            call.name = toolset::canonical(&call.name).to_owned();
+            call.name = sendable(toolset::canonical(&call.name));
             if call.id.is_empty() || taken.contains(call.id.as_str()) || !in_reply.insert(call.id.clone()) {
                 // Nine letters and digits is the one form that every server takes.
                 call.id = format!("lev{ordinal:06}");
@@ -185,4 +185,11 @@ impl Draft<'_> {
             self.fail_stage(why);
         }
     }
+}
+
+/// A name that a model made up goes back in the history, where strict servers take only some characters.
+fn sendable(name: &str) -> String {
+    let name: String =
+        name.chars().take(64).map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' }).collect();
+    if name.is_empty() { "unnamed".to_owned() } else { name }
 }

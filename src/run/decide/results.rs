@@ -1,5 +1,7 @@
 //! Where a tool's result goes: into the conversation, or into a region with a pointer in its place.
 
+use std::path::Path;
+
 use super::Draft;
 use super::room::SMALLEST_RESULT;
 use crate::context::{CONVERSATION, Entry, Role, ToolCall};
@@ -74,25 +76,36 @@ impl Draft<'_> {
         let tracking = self.plan.blueprint.file_tracking.as_ref().filter(|_| !output.files.is_empty())?;
         let (name, is_write) = (&tracking.region, tool.is_some_and(Tool::modifies_files));
         let mut pointers = Vec::new();
-        for (path, content) in &output.files {
+        let files: Vec<(String, &String)> =
+            output.files.iter().map(|(path, content)| (self.plain_path(path), content)).collect();
+        for (path, content) in &files {
             let region = self.region(name)?;
             let stale = region.position(path);
             if is_write && !tracking.writes && stale.is_none() {
                 continue;
             }
             let kept = text::cut(content, tracking.max_file_tokens.unwrap_or(usize::MAX));
-            let changes = region.put(Entry::text(&kept).keyed(Some(path.clone())), self.state.seen);
+            // An earlier result of this reply may point at what would be dropped.
+            let changes = region.put(Entry::text(&kept).keyed(Some(path.clone())), self.state.seen).ok();
+            let changes = changes.filter(|changes| !region.drops_unread(changes, self.state.seen));
             self.change(
-                changes.unwrap_or_else(|_| stale.and_then(|index| region.drop_range(index, 1)).into_iter().collect()),
+                changes.unwrap_or_else(|| stale.and_then(|index| region.drop_range(index, 1)).into_iter().collect()),
             );
             self.touch(name);
             let extent = if kept.len() < content.len() { ", cut" } else { "" };
             pointers.push(format!("[{path} is in region `{name}` ({} tokens{extent}).]", text::tokens(&kept)));
         }
         let region = self.region(name).filter(|region| !region.hidden)?;
-        let all_in_view = output.files.iter().all(|(path, _)| region.position(path).is_some());
+        let all_in_view = files.iter().all(|(path, _)| region.position(path).is_some());
         let receipt = is_write.then(|| output.text.clone());
         all_in_view.then(|| receipt.into_iter().chain(pointers).collect::<Vec<_>>().join("\n"))
+    }
+
+    /// One spelling for a file however the model writes it: from the workdir, without `.` and `..`.
+    pub(super) fn plain_path(&self, path: &str) -> String {
+        let workdir = Path::new(&self.state.start.workdir);
+        let folded = text::fold_path(&workdir.join(path));
+        folded.strip_prefix(workdir).unwrap_or(&folded).to_string_lossy().into_owned()
     }
 
     fn region_mistaken_for_file(&self, call: &ToolCall) -> String {

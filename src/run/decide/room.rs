@@ -18,12 +18,8 @@ impl Draft<'_> {
         let due = |region: &Region| {
             let (spec, seen) = (&region.spec, self.state.seen);
             let count = match (spec.kind, spec.strategy) {
-                _ if spec.holds_input && self.state.turns == 0 => 0,
                 _ if spec.never_summarised || self.state.visit.summarised.contains_key(&spec.name) => 0,
-                (Kind::Compacting, _) if region.tokens() > spec.threshold && spec.is_dialogue() => {
-                    region.oldest_beyond(0, 0, seen)
-                }
-                (Kind::Compacting, _) if region.tokens() > spec.threshold => region.len(),
+                (Kind::Compacting, _) if region.tokens() > spec.threshold => region.oldest_beyond(0, 0, seen),
                 (_, Strategy::Compact { .. }) if region.tokens() > spec.budget - spec.budget / 10 => {
                     region.oldest_beyond(spec.budget / 2, usize::MAX, seen)
                 }
@@ -32,15 +28,16 @@ impl Draft<'_> {
                 }
                 _ => 0,
             };
-            let is_new = region.entries().take(count).any(|entry| entry.role != Role::Summary);
-            is_new.then(|| Summary { region: spec.name.clone(), count, instructions: None })
+            let index = region.first_droppable();
+            let is_new = region.entries().skip(index).take(count).any(|entry| entry.role != Role::Summary);
+            is_new.then(|| Summary { region: spec.name.clone(), index, count, instructions: None })
         };
         self.state.context.visible().find_map(due)
     }
 
-    /// A summary that failed leaves the region as it is.
-    pub(super) fn summarised(&mut self, summary: &Summary, result: Result<Reply, Failure>) {
-        let (name, count) = (&summary.region, summary.count);
+    /// `reader` is the stage that will read the summary. One that failed leaves the region as it is.
+    pub(super) fn summarised(&mut self, summary: &Summary, reader: usize, result: Result<Reply, Failure>) {
+        let Summary { region: ref name, index, count, .. } = *summary;
         let result = result.map_err(|failure| failure.message).and_then(|reply| match reply.text.trim() {
             _ if reply.finish == Finish::Refused => Err("the model refused".to_owned()),
             "" => Err("the summary was empty".to_owned()),
@@ -51,15 +48,22 @@ impl Draft<'_> {
             Ok(written) => written,
             Err(why) => return self.log(format!("region `{name}` was not summarised: {why}")),
         };
-        let is_history = |region: &&Region| region.spec.kind == Kind::CompactHistory && region.spec.source == *name;
+        let is_history = |region: &&Region| {
+            region.spec.kind == Kind::CompactHistory
+                && region.spec.source == *name
+                && self.plan.blueprint.stages[reader].shows(region.name())
+        };
         if let Some(history) = self.state.context.regions().iter().find(is_history) {
             self.change(history.push_out(&Entry::new(Role::Summary, &written)));
-            return self.edit(name, |source| source.drop_range(0, count));
+            return self.edit(name, |source| source.drop_range(index, count));
         }
         self.edit(name, |source| {
-            let kept: usize = source.entries().skip(count).map(|entry| entry.tokens).sum();
+            let kept =
+                source.tokens() - source.entries().skip(index).take(count).map(|entry| entry.tokens).sum::<usize>();
             let fitted = text::cut(&written, source.spec.budget.saturating_sub(kept).max(source.spec.budget / 4));
-            [source.overwrite(0, Entry::new(Role::Summary, &fitted))].into_iter().chain(source.drop_range(1, count - 1))
+            [source.overwrite(index, Entry::new(Role::Summary, &fitted))]
+                .into_iter()
+                .chain(source.drop_range(index + 1, count - 1))
         });
     }
 
@@ -69,7 +73,7 @@ impl Draft<'_> {
 
     /// The names of the regions that a full window may take entries from, and that `wanted` picks.
     fn evictable(&self, wanted: impl Fn(&Region) -> bool) -> Vec<String> {
-        let may_lose = |region: &&Region| !region.spec.rejects && !region.spec.holds_input && !region.is_empty();
+        let may_lose = |region: &&Region| !region.spec.rejects && region.len() > region.first_droppable();
         self.state
             .context
             .visible()
@@ -81,9 +85,10 @@ impl Draft<'_> {
 
     /// Evicts until the next request fits the model's window, or says why it cannot.
     pub(super) fn fit_window(&mut self) -> Result<(), String> {
-        let overfull = |region: &&Region| region.spec.kind == Kind::Compacting && region.tokens() > region.spec.budget;
-        let trims: Vec<_> = self.state.context.regions().iter().filter(overfull).flat_map(Region::trim).collect();
-        self.change(trims);
+        // A compacting region was let past its budget so that it could be summarised first.
+        let compacting = self.state.context.regions().iter().filter(|region| region.spec.kind == Kind::Compacting);
+        let trims = compacting.filter_map(|region| region.shed(region.spec.budget, usize::MAX, self.state.seen));
+        self.change(trims.collect::<Vec<_>>());
 
         let Window { size, spent: spent_before } = self.window();
         let full = size - size / 10;
@@ -142,7 +147,9 @@ impl Draft<'_> {
         let mut counts = vec![0; regions.len()];
         for round in 0..droppable.iter().copied().max().unwrap_or(0) {
             for (index, region) in regions.iter().enumerate() {
-                if let Some(entry) = region.entry(round).filter(|_| excess > 0 && round < droppable[index]) {
+                if let Some(entry) =
+                    region.entry(region.first_droppable() + round).filter(|_| excess > 0 && round < droppable[index])
+                {
                     excess = excess.saturating_sub(entry.tokens);
                     counts[index] += 1;
                 }

@@ -48,8 +48,26 @@ impl Draft<'_> {
         self.planned().output.check(content)
     }
 
-    fn check_artifacts(&self, artifacts: &[Artifact]) -> Result<(), String> {
-        self.planned().output.artifacts.iter().flatten().try_for_each(|declared| {
+    /// An earlier stage's output stands in for one that a later stage owed only if it has that stage's shape.
+    pub(super) fn stale_output(&self) -> Option<String> {
+        let output = self.state.output.as_ref()?;
+        let mut owing =
+            self.state.entered_since_output.iter().filter(|&&index| self.plan.blueprint.stages[index].require_output);
+        owing.find_map(|&index| {
+            let why = self.plan.stages[index]
+                .output
+                .check(&output.content)
+                .and_then(|()| self.check_artifacts(index, &output.artifacts))
+                .err()?;
+            Some(format!(
+                "stage `{}` submitted no output, and that of `{}` does not fit it: {why}",
+                self.plan.blueprint.stages[index].name, output.stage
+            ))
+        })
+    }
+
+    fn check_artifacts(&self, stage: usize, artifacts: &[Artifact]) -> Result<(), String> {
+        self.plan.stages[stage].output.artifacts.iter().flatten().try_for_each(|declared| {
             let (name, wanted) = (&declared.name, &declared.mime_type);
             match artifacts.iter().find(|artifact| artifact.name == *name) {
                 Some(given) if !wanted.overlaps(&given.mime_type) => {
@@ -62,7 +80,9 @@ impl Draft<'_> {
     }
 
     fn conclude(&mut self, content: String, artifacts: Result<Vec<Artifact>, String>) -> ToolOutput {
-        let artifacts = match artifacts.and_then(|artifacts| self.check_artifacts(&artifacts).map(|()| artifacts)) {
+        let artifacts = match artifacts
+            .and_then(|artifacts| self.check_artifacts(self.state.visit.stage, &artifacts).map(|()| artifacts))
+        {
             Ok(artifacts) => artifacts,
             Err(why) => {
                 self.note(Note::Retried(Retry::RefusedOutput));
