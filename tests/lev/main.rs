@@ -1,0 +1,18 @@
+//! `lev` as its users meet it: the built binary, real files and processes, and a model on loopback.
+
+mod caller;
+mod context;
+mod crash;
+mod inspect;
+mod model_server;
+mod output;
+mod people;
+mod providers;
+mod real_server;
+mod seeds;
+mod stages;
+mod stopping;
+#[path = "../support/mod.rs"]
+mod support;
+mod tools;
+mod validate;
