@@ -20,20 +20,37 @@ what no longer matters. Reply with the summary alone.";
 #[derive(Clone, Copy)]
 pub(super) struct Window {
     pub size: usize,
+    /// As the provider would count it.
     pub spent: usize,
+    /// As we do.
+    estimate: usize,
+    /// Our count of the latest prompt, and what the provider counted on top. That surplus is taken to
+    /// shrink with the prompt but not to grow with it: on a short prompt it is mostly fixed overhead.
+    measured: (usize, usize),
 }
 
 impl Window {
     pub fn of(state: &State, plan: &Plan) -> Self {
         let tools: usize = plan.stages[state.visit.stage].definitions.iter().map(ToolDef::tokens).sum();
         let estimate = state.context.visible_tokens() + tools;
-        // The provider's surplus over our count is taken to shrink with the prompt, but not to grow with it:
-        // on a short prompt it is mostly fixed overhead.
         let (then, reported) = state.calibration;
-        let surplus = reported.saturating_sub(then) as f64 * (estimate as f64 / then.max(1) as f64).min(1.0);
         let known = plan.model(state).window;
         let size = state.windows.get(&state.model_index()).map_or(known, |learned| known.min(*learned));
-        Self { size, spent: estimate + surplus as usize }
+        let window = Self { size, spent: 0, estimate, measured: (then.max(1), reported.saturating_sub(then)) };
+        Self { spent: window.spent_without(0), ..window }
+    }
+
+    /// What would be spent with `removed` of our tokens gone.
+    pub fn spent_without(self, removed: usize) -> usize {
+        let (left, (then, surplus)) = (self.estimate.saturating_sub(removed), self.measured);
+        left + (surplus as f64 * (left as f64 / then as f64).min(1.0)) as usize
+    }
+
+    /// How many of our tokens must go for at most `target` to be spent.
+    pub fn excess_over(self, target: usize) -> usize {
+        let (then, surplus) = self.measured;
+        let in_proportion = (target as f64 * then as f64 / (then + surplus) as f64) as usize;
+        self.estimate.saturating_sub(in_proportion.max(target.saturating_sub(surplus)))
     }
 
     /// What is left for a reply, less a margin for the estimate's error.

@@ -52,7 +52,7 @@ fn describe(tool: Tool) -> (&'static str, Vec<Parameter>) {
     let index = || optional("index", Count, "0 is the oldest entry");
     match tool {
         Tool::ReadFile => (
-            "Read a text file in the working directory.",
+            "Read a text file. Paths are relative to the working directory.",
             vec![
                 text("path"),
                 optional("offset", Count, "First line, from 1"),

@@ -292,3 +292,19 @@ fn every_form_of_error_inside_a_stream_discards_the_reply() {
         assert_eq!(lev.run(&[]).exits(0).stdout, "whole\n", "{form}");
     }
 }
+
+#[test]
+fn text_that_is_dense_in_tokens_is_cut_no_further_than_it_must_be() {
+    let lev = Lev::new(READER);
+    let mut replies = read_many(&lev, 1, 100_000).into_iter();
+    lev.model.answer("a", move |request| match request.text().len() {
+        ..8000 => replies.next().unwrap_or(say("survived")),
+        bytes => respond(
+            400,
+            "",
+            json!({ "error": { "type": "exceed_context_size_error", "n_ctx": 8000, "n_prompt_tokens": bytes } }),
+        ),
+    });
+    lev.run(&[]).exits(0);
+    assert!((3000..8000).contains(&lev.model.last().results()[0].len()) && lev.model.count() == 3);
+}

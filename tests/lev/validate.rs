@@ -260,3 +260,12 @@ fn the_graph_shows_every_way_out() {
 ";
     assert_has(lev.exec(&["validate", "../probe", "--graph", "--width", "46"]).exits(0).stdout, drawing);
 }
+
+#[test]
+fn the_manuals_examples_are_clean() {
+    let example = |page: &'static str| page.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
+    let lev = Lev::new("");
+    lev.set_manifest(example(include_str!("../../docs/blueprints.md")));
+    lev.set_config(example(include_str!("../../docs/providers.md")));
+    assert_eq!(lev.exec(&["validate", "../probe", "--deny-warnings"]).exits(0).stderr, "");
+}

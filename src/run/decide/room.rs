@@ -90,7 +90,7 @@ impl Draft<'_> {
         let trims = compacting.filter_map(|region| region.shed(region.spec.budget, usize::MAX, self.state.seen));
         self.change(trims.collect::<Vec<_>>());
 
-        let Window { size, spent: spent_before } = self.window();
+        let Window { size, spent: spent_before, .. } = self.window();
         let full = size - size / 10;
         if spent_before < full {
             return Ok(());
@@ -104,7 +104,7 @@ impl Draft<'_> {
         ];
         // A third of what can go goes at once, so that the turns after this one keep their cached start.
         let movable: usize = steps.iter().flatten().filter_map(|name| self.region(name)).map(Region::tokens).sum();
-        let target = full - full.saturating_sub(spent_before.saturating_sub(movable)) / 3;
+        let target = full - full.saturating_sub(self.window().spent_without(movable)) / 3;
         for name in &steps[0] {
             let seen = self.state.seen;
             if self.window().spent >= full {
@@ -141,7 +141,7 @@ impl Draft<'_> {
 
     /// Drops the oldest entry of each region in turn until `target` tokens are spent.
     fn drop_oldest(&mut self, names: &[String], target: usize, seen: Moment) {
-        let mut excess = self.window().spent.saturating_sub(target);
+        let mut excess = self.window().excess_over(target);
         let regions: Vec<&Region> = names.iter().filter_map(|name| self.region(name)).collect();
         let droppable: Vec<usize> = regions.iter().map(|region| region.oldest_beyond(0, 0, seen)).collect();
         let mut counts = vec![0; regions.len()];
@@ -164,7 +164,7 @@ impl Draft<'_> {
 
     /// Cuts tool results and plain entries to one size, the largest that brings the prompt down to `target`.
     fn cut_largest(&mut self, names: &[String], target: usize) {
-        let excess = self.window().spent.saturating_sub(target);
+        let excess = self.window().excess_over(target);
         let regions = names.iter().filter_map(|name| self.region(name));
         let entries =
             regions.flat_map(|region| region.entries().enumerate().map(move |(index, entry)| (region, index, entry)));
