@@ -41,7 +41,7 @@ pub(super) fn structure(blueprint: &Blueprint) -> Checked {
     }
     checker.run_can_end()?;
     checker.file_tracking()?;
-    for name in &blueprint.inherited_regions {
+    for name in blueprint.transforms.iter().flat_map(|transform| &transform.mappings).map(|mapping| &mapping.to) {
         if blueprint.regions.iter().all(|region| region.name() != name) {
             let fix = text::suggest(name, blueprint.regions.iter().map(RegionDecl::name));
             return fault(&["transforms"], format!("`to_region` `{name}` is not in `[context.regions]`"), fix);
@@ -137,18 +137,18 @@ impl Checker<'_> {
 
     fn fan_out(&self, stage: &Stage) -> Checked {
         let Some(fan_out) = &stage.fan_out else { return Ok(()) };
-        if fan_out.worker_sources != 1 {
+        if fan_out.workers.len() != 1 {
             let fix = "set exactly one of `worker_agent`, `worker_stage` and `worker_query`";
             return fault(
                 &["mode"],
-                format!("a fan-out stage needs one source of workers, not {}", fan_out.worker_sources),
+                format!("a fan-out stage needs one source of workers, not {}", fan_out.workers.len()),
                 fix,
             );
         }
-        self.stage_exists(&["worker_stage"], fan_out.worker_stage.as_ref())?;
+        self.stage_exists(&["worker_stage"], fan_out.worker_stage())?;
         self.stage_exists(&["merge_stage"], fan_out.merge_stage.as_ref())?;
         self.regions_exist(&["results_region"], &fan_out.results_region)?;
-        match fan_out.worker_stage.as_ref().and_then(|name| self.blueprint.stage(name)) {
+        match fan_out.worker_stage().and_then(|name| self.blueprint.stage(name)) {
             Some(worker) if !worker.allow_as_worker => fault(
                 &["worker_stage"],
                 format!("stage `{}` is not a worker", worker.name),
@@ -182,7 +182,7 @@ impl Checker<'_> {
     }
 
     fn run_can_end(&self) -> Checked {
-        let reached = self.blueprint.reachable(|way| !matches!(way, Way::Worker));
+        let reached = self.blueprint.reachable(self.blueprint.entry_index(), |way| !matches!(way, Way::Worker));
         if (0..reached.len()).any(|index| reached[index] && self.blueprint.is_terminal(index)) {
             return Ok(());
         }

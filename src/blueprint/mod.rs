@@ -38,7 +38,7 @@ pub struct Blueprint {
     pub version: String,
     pub description: String,
     pub entry_stage: Option<String>,
-    pub max_child_depth: usize,
+    pub max_child_depth: Option<usize>,
     pub batch_tool_hint: Option<bool>,
     pub nudge: Nudge,
     pub output: Option<OutputSpec>,
@@ -55,8 +55,7 @@ pub struct Blueprint {
     pub taint_tracking: bool,
     pub mime_types: Vec<mime::Row>,
     pub mcp_servers: Vec<String>,
-    /// The `to_region` of each `[[transforms]]` mapping.
-    pub inherited_regions: Vec<String>,
+    pub transforms: Vec<Inheritance>,
     pub dependencies: Vec<Dependency>,
     /// Keys that have no effect, or an old name.
     pub remarks: Vec<(Remark, Problem)>,
@@ -191,6 +190,23 @@ impl Sandbox {
     pub fn confines(&self) -> bool {
         self.kind != SandboxKind::None || self.cuts_network
     }
+}
+
+/// One `[[transforms]]` entry: what a child of one agent gets from its parent's context.
+#[derive(Clone, Debug)]
+pub struct Inheritance {
+    pub from: String,
+    pub to: String,
+    pub mappings: Vec<Mapping>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    pub from: String,
+    pub to: String,
+    pub summarise: bool,
+    /// The top-level fields to keep of a JSON object.
+    pub fields: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug)]

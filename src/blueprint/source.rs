@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use super::{Blueprint, Extensions, FILE_NAME};
 use crate::config::Config;
 use crate::config::install::{Paths, read_text};
@@ -24,7 +26,7 @@ const BUNDLED: &[(&str, &str)] = bundled![
     "log-analyzer/tests/outage/postgres.log",
 ];
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 enum Origin {
     /// The canonical path of the manifest.
     Disk(PathBuf),
@@ -32,23 +34,44 @@ enum Origin {
 }
 
 /// The text of a blueprint, and where it came from.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Source {
     pub text: String,
     origin: Origin,
 }
 
 impl Source {
-    /// `target` is a manifest, a directory that holds one, or the name of an installed or bundled agent.
-    pub fn find(target: &str, paths: Option<&Paths>, config: Option<&Config>) -> Result<Self> {
+    /// The blueprint that a run stored, with the [`label`](Self::label) that it had.
+    pub fn stored(text: String, label: &str) -> Self {
+        let bundled = label.strip_prefix("bundled:").and_then(|rest| rest.split('/').next());
+        Self {
+            text,
+            origin: bundled.map_or_else(|| Origin::Disk(label.into()), |name| Origin::Bundled(name.to_owned())),
+        }
+    }
+
+    /// The names of the installed agents and then the bundled ones.
+    pub fn names(paths: Option<&Paths>, config: Option<&Config>) -> Vec<String> {
+        let mut names: Vec<String> = shelves(paths, config).iter().flat_map(|shelf| file_names(shelf)).collect();
+        names.sort();
+        names.extend(
+            BUNDLED.iter().filter_map(|(path, _)| Some(path.strip_suffix(FILE_NAME)?.trim_end_matches('/').to_owned())),
+        );
+        names
+    }
+
+    /// `target` is a manifest, a directory that holds one, or the name of an installed or bundled
+    /// agent. A relative path starts at `base`; without one, only a name will do.
+    pub fn find(target: &str, base: Option<&Path>, paths: Option<&Paths>, config: Option<&Config>) -> Result<Self> {
         let is_name = matches!(Path::new(target).components().collect::<Vec<_>>()[..], [Component::Normal(_)]);
-        let configured = config.iter().flat_map(|config| &config.agent_paths).map(PathBuf::from);
-        let shelves: Vec<PathBuf> =
-            paths.map(|paths| paths.root.join("agents")).into_iter().chain(configured).collect();
-        let on_shelf = |shelf: &PathBuf| if shelf.ends_with(target) { shelf.clone() } else { shelf.join(target) };
-        let directories = [PathBuf::from(target)].into_iter().chain(shelves.iter().filter(|_| is_name).map(on_shelf));
+        let as_path = base.map(|base| base.join(target));
+        let on_shelf = |shelf: PathBuf| {
+            if shelf.ends_with(target) && shelf.join(FILE_NAME).is_file() { shelf } else { shelf.join(target) }
+        };
+        let directories =
+            as_path.clone().into_iter().chain(shelves(paths, config).into_iter().filter(|_| is_name).map(on_shelf));
         // A file that only shares an agent's name, such as its saved output, is not that agent.
-        let as_file = Some(PathBuf::from(target)).filter(|path| !is_name || path.extension().is_some());
+        let as_file = as_path.filter(|path| !is_name || path.extension().is_some());
         let mut manifests = as_file.into_iter().chain(directories.map(|directory| directory.join(FILE_NAME)));
         if let Some(path) = manifests.find(|path| path.is_file()) {
             let read = || Ok(Self { text: read_text(&path)?, origin: Origin::Disk(path.canonicalize()?) });
@@ -57,10 +80,7 @@ impl Source {
         if let Some((_, text)) = BUNDLED.iter().find(|(path, _)| *path == format!("{target}/{FILE_NAME}")) {
             return Ok(Self { text: (*text).to_owned(), origin: Origin::Bundled(target.to_owned()) });
         }
-        let installed = shelves.iter().flat_map(|shelf| file_names(shelf));
-        let bundled =
-            BUNDLED.iter().filter_map(|(path, _)| Some(path.strip_suffix(FILE_NAME)?.trim_end_matches('/').to_owned()));
-        let names: Vec<String> = installed.chain(bundled).collect();
+        let names = Self::names(paths, config);
         let fix = format!(
             "give the path of an {FILE_NAME}, or an agent's name: {}",
             text::suggest(target, names.iter().map(String::as_str))
@@ -147,6 +167,12 @@ impl Source {
         }
         Extensions { script_tools, has_mcp_servers: config.is_some_and(|config| !config.mcp_servers.is_empty()) }
     }
+}
+
+/// The directories that hold installed agents.
+fn shelves(paths: Option<&Paths>, config: Option<&Config>) -> Vec<PathBuf> {
+    let configured = config.iter().flat_map(|config| &config.agent_paths).map(PathBuf::from);
+    paths.map(|paths| paths.root.join("agents")).into_iter().chain(configured).collect()
 }
 
 fn file_names(directory: &Path) -> impl Iterator<Item = String> + use<> {

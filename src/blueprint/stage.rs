@@ -38,6 +38,7 @@ pub struct Stage {
     pub transition_prompt: Option<String>,
     pub allow_complete: bool,
     pub require_output: bool,
+    pub requires_children: bool,
     pub accepts_messages: bool,
     pub allow_as_worker: bool,
     pub batch_tool_hint: Option<bool>,
@@ -79,8 +80,8 @@ impl Stage {
         self.tools.iter().filter_map(|name| Group::named(name))
     }
 
-    pub fn grants_all_built_ins(&self) -> bool {
-        self.groups().any(|group| matches!(group, Group::All | Group::Builtin))
+    pub fn grants_group(&self, group: Group) -> bool {
+        self.groups().any(|granted| granted == group || granted == Group::All)
     }
 
     /// Whether `available_tools` has this tool under one of its names.
@@ -89,7 +90,7 @@ impl Stage {
     }
 
     pub fn grants(&self, tool: Tool) -> bool {
-        self.names(tool.name()) || tool != Tool::SubmitOutput && self.grants_all_built_ins()
+        self.names(tool.name()) || tool.group().is_some_and(|group| self.grants_group(group))
     }
 
     pub fn requires(&self, tool: Tool) -> bool {
@@ -203,11 +204,30 @@ pub struct Point {
 
 #[derive(Clone, Debug)]
 pub struct FanOut {
-    pub worker_sources: usize,
-    pub worker_stage: Option<String>,
+    /// A checked blueprint has exactly one.
+    pub workers: Vec<Workers>,
     pub merge_stage: Option<String>,
+    pub split_prompt: String,
+    /// At once. `None`, here and below, is no limit.
+    pub max_workers: Option<usize>,
+    pub max_items: Option<usize>,
+    /// Reminders to call `fan_out`.
+    pub max_attempts: usize,
     pub fails_together: bool,
     pub results_region: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Workers {
+    Agent(String),
+    Stage(String),
+    Query(String),
+}
+
+impl FanOut {
+    pub fn worker_stage(&self) -> Option<&String> {
+        self.workers.iter().find_map(|workers| if let Workers::Stage(name) = workers { Some(name) } else { None })
+    }
 }
 
 words! {

@@ -35,7 +35,6 @@ impl Extensions {
     fn feature_of(&self, tool: &str) -> Option<&'static str> {
         let built_in = toolset::UNSUPPORTED.iter().find(|(name, _)| *name == tool).map(|(_, feature)| *feature);
         built_in.or(match Group::named(tool) {
-            Some(Group::Subagent) => Some("sub-agents"),
             Some(Group::Scripts | Group::All) if !self.script_tools.is_empty() => Some(RHAI),
             Some(Group::Mcp | Group::All) if self.has_mcp_servers => Some(MCP),
             Some(_) => None,
@@ -93,7 +92,6 @@ fn stage_needs(stage: &Stage, extensions: &Extensions) -> Needs {
         |format: &String| ["image", "video", "audio"].iter().any(|kind| format.split('/').next() == Some(kind));
     let output = stage.output.as_ref();
     let mut needs = flagged([
-        (stage.fan_out.is_some(), "fan-out", "mode = \"fan_out\""),
         (!stage.hooks.is_empty(), RHAI, "hooks"),
         (!stage.connectors.is_empty(), MCP, "available_connectors"),
         (stage.sandbox.confines(), "a sandbox", "sandbox"),

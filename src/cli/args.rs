@@ -27,6 +27,7 @@ impl From<lexopt::Error> for Error {
 }
 
 pub fn find_command(name: &str) -> Result<&'static Command> {
+    let name = if name == "kill" { "cancel" } else { name };
     COMMANDS.iter().find(|command| command.name == name).ok_or_else(|| {
         match ABSENT.split(' ').any(|absent| absent == name) {
             true => Error::usage(format!("this version of lev has no `{name}` command"))

@@ -56,18 +56,24 @@ pub fn typed_lines() -> Receiver<String> {
     LINES.get_or_init(listen).clone()
 }
 
-pub struct Dialogue<'a> {
-    request: &'a Interaction,
+pub fn confirm(question: &str) -> bool {
+    out::draw(&format!("{} [y/N] ", text::printable(question)));
+    let mut line = String::new();
+    std::io::stdin().read_line(&mut line).is_ok() && matches!(line.trim().to_lowercase().as_str(), "y" | "yes")
+}
+
+pub struct Dialogue {
+    pub request: Interaction,
     /// The lines of an edited text so far.
     lines: Vec<String>,
 }
 
-impl<'a> Dialogue<'a> {
-    pub fn open(request: &'a Interaction) -> Self {
+impl Dialogue {
+    pub fn open(request: Interaction) -> Self {
         // What was typed before the question was shown is no answer to it.
         let _ = rustix::termios::tcflush(std::io::stdin(), rustix::termios::QueueSelector::IFlush);
         typed_lines().try_iter().for_each(drop);
-        out::note(&describe(request));
+        out::note(&describe(&request));
         let dialogue = Self { request, lines: Vec::new() };
         dialogue.invite();
         dialogue

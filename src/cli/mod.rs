@@ -2,21 +2,28 @@
 
 mod args;
 mod ask;
+mod daemon;
 mod demo;
-mod foreground;
+mod follow;
 mod graph;
 mod help;
+mod inputs;
 mod inspect;
+mod logging;
 mod out;
 mod progress;
+mod prune;
 mod ps;
 mod respond;
 mod run;
+mod signals;
+mod steer;
 mod table;
 mod timeline;
 mod validate;
 
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use crate::config::install::Paths;
 use crate::error::{ErrorKind, Result};
@@ -35,8 +42,7 @@ pub fn main() -> ExitCode {
 
 fn dispatch() -> Result<u8> {
     let args = args::parse(std::env::args_os().skip(1))?;
-    let level = if args.has(&table::VERBOSE) { log::LevelFilter::Debug } else { log::LevelFilter::Warn };
-    env_logger::Builder::new().filter_module("leviath", level).init();
+    logging::init(args.has(&table::VERBOSE));
     if args.has(&table::VERSION) {
         return out::line(concat!("lev ", env!("CARGO_PKG_VERSION"))).map(|()| 0);
     }
@@ -54,4 +60,17 @@ fn dispatch() -> Result<u8> {
 
 fn runs() -> Result<Runs> {
     Ok(Runs::new(Paths::from_environment()?.runs))
+}
+
+/// Repeats `attempt` while it finds something busy. The other party may be on another machine, so there is nothing to wait on but time.
+fn patiently<T>(patience: Duration, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let begun = Instant::now();
+    loop {
+        match attempt() {
+            Err(error) if error.kind == ErrorKind::Busy && begun.elapsed() < patience => {
+                std::thread::sleep((begun.elapsed() / 4).clamp(Duration::from_millis(1), Duration::from_millis(100)));
+            }
+            attempted => return attempted,
+        }
+    }
 }

@@ -1,5 +1,6 @@
-//! What a foreground run shows on stderr: a live line on a terminal, plain lines elsewhere, and a summary.
+//! What a followed run shows on stderr: a live line on a terminal, plain lines elsewhere, and a summary.
 
+use std::collections::HashMap;
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
@@ -30,8 +31,10 @@ pub struct Progress {
     stage: Option<Visit>,
     turn: u64,
     tool: String,
-    tokens: u64,
-    cost_usd: Option<f64>,
+    run_id: String,
+    /// Tokens and cost, by run of the tree.
+    used: HashMap<String, (u64, Option<f64>)>,
+    is_paused: bool,
 }
 
 struct Visit {
@@ -62,12 +65,14 @@ impl Progress {
             stage: None,
             turn: 0,
             tool: String::new(),
-            tokens: 0,
-            cost_usd: None,
+            run_id: String::new(),
+            used: HashMap::new(),
+            is_paused: false,
         }
     }
 
     pub fn begin(&mut self, run_id: &str, is_demo: bool, warnings: &[String]) {
+        run_id.clone_into(&mut self.run_id);
         self.say("", run_id);
         if is_demo {
             out::note("demo: the model's replies are scripted; the tools, gates, journal and output are real");
@@ -80,10 +85,48 @@ impl Progress {
         (self.style == Style::Live).then_some(REDRAW_INTERVAL)
     }
 
+    /// For a run that is under way already.
+    pub fn join(&mut self, report: &Report) {
+        self.turn = self.turn.max(report.turns);
+    }
+
+    pub fn paused(&mut self) {
+        if !std::mem::replace(&mut self.is_paused, true) {
+            self.say("", &format!("paused; waiting for: lev resume {}", self.run_id));
+        }
+    }
+
     pub fn show(&mut self, event: &Event) {
         match &event.kind {
+            EventKind::Tokens { prompt_tokens, completion_tokens, cached_tokens, cache_write_tokens, cost_usd } => {
+                self.used.insert(
+                    event.run_id.clone(),
+                    (prompt_tokens + completion_tokens + cached_tokens + cache_write_tokens, *cost_usd),
+                );
+            }
+            EventKind::Retry { model, delay_ms, error, .. } => {
+                self.warn(&format!("{model}: {error}; trying again in {}", out::elapsed(*delay_ms)))
+            }
+            EventKind::AgentSpend { threshold_usd, .. } => self.warn(&format!("the run has passed ${threshold_usd}")),
+            own if event.run_id == self.run_id => self.show_own(own),
+            EventKind::AgentSpawned { .. } => self.say("", &format!("  + {}", event.run_id)),
+            EventKind::AgentCompleted { status, result, .. } => {
+                let why = result.as_ref().map_or(String::new(), |error| format!(": {}", text::one_line(error, 200)));
+                self.say("", &format!("  - {} {status}{why}", event.run_id));
+            }
+            EventKind::Log { line } => self.warn(&format!("{}: {line}", event.run_id)),
+            _ => {}
+        }
+        if self.drawn.is_none_or(|drawn| drawn.elapsed() >= REDRAW_INTERVAL) {
+            self.redraw();
+        }
+    }
+
+    fn show_own(&mut self, event: &EventKind) {
+        match event {
             EventKind::AgentStatus { status, stage, iteration, .. } => {
                 self.turn = *iteration;
+                self.is_paused &= *status == Status::Paused;
                 if self.stage.is_none() && *status == Status::Running {
                     self.enter(stage);
                 }
@@ -102,19 +145,8 @@ impl Progress {
                     self.say("", &format!("    {summary}"));
                 }
             }
-            EventKind::Tokens { prompt_tokens, completion_tokens, cached_tokens, cache_write_tokens, cost_usd } => {
-                (self.tokens, self.cost_usd) =
-                    (prompt_tokens + completion_tokens + cached_tokens + cache_write_tokens, *cost_usd);
-            }
-            EventKind::Retry { model, delay_ms, error, .. } => {
-                self.warn(&format!("{model}: {error}; trying again in {}", out::elapsed(*delay_ms)))
-            }
-            EventKind::AgentSpend { threshold_usd, .. } => self.warn(&format!("the run has passed ${threshold_usd}")),
             EventKind::Log { line } => self.warn(line),
             _ => {}
-        }
-        if self.drawn.is_none_or(|drawn| drawn.elapsed() >= REDRAW_INTERVAL) {
-            self.redraw();
         }
     }
 
@@ -129,21 +161,27 @@ impl Progress {
 
     fn leave(&mut self) {
         if let Some(Visit { name, entered, first_turn }) = self.stage.take().filter(|_| self.style == Style::Live) {
-            let turns = text::count((self.turn - first_turn) as usize, "turn");
+            let turns = text::count(self.turn.saturating_sub(first_turn) as usize, "turn");
             self.say("32", &format!("✓ {name}  {turns}, {}", out::elapsed(entered.elapsed().as_millis() as u64)));
         }
     }
 
     pub fn redraw(&mut self) {
-        let Some(stage) = self.stage.as_ref().filter(|_| self.style == Style::Live) else { return };
-        let cost = self.cost_usd.map_or(String::new(), |usd| format!(" · ${usd:.4}"));
+        let Some(stage) = self.stage.as_ref().filter(|_| self.style == Style::Live && !self.is_paused) else { return };
+        let tokens: u64 = self.used.values().map(|(tokens, _)| tokens).sum();
+        let cost = self
+            .used
+            .values()
+            .map(|(_, usd)| *usd)
+            .sum::<Option<f64>>()
+            .filter(|_| tokens > 0)
+            .map_or(String::new(), |usd| format!(" · ${usd:.4}"));
         let doing = if self.tool.is_empty() { "model" } else { &self.tool };
         let time = out::elapsed(self.begun.elapsed().as_millis() as u64);
         let line = format!(
-            "▸ {} · turn {} · {} tokens{cost} · {time} · {doing}",
+            "▸ {} · turn {} · {tokens} tokens{cost} · {time} · {doing}",
             stage.name,
-            self.turn + u64::from(self.tool.is_empty()),
-            self.tokens
+            self.turn + u64::from(self.tool.is_empty())
         );
         let columns = rustix::termios::tcgetwinsize(io::stderr())
             .ok()
@@ -207,8 +245,13 @@ impl Progress {
             Reason::Limit(Limit::Time) => " --max-time DURATION",
             _ => "",
         };
-        if !matches!(status, Status::Complete | Status::Error) {
-            self.say("", &format!("  resume: lev resume {run_id} --wait{raise}"));
+        // A detached run goes on by itself once it is answered, and a watcher that leaves has not stopped it.
+        let goes_on = report.is_detached && matches!(report.reason, Reason::NeedsPerson | Reason::Signal(_));
+        if !matches!(status, Status::Complete | Status::Error) && !goes_on {
+            self.say(
+                "",
+                &format!("  resume: lev resume {run_id}{}{raise}", if report.is_detached { "" } else { " --wait" }),
+            );
         }
         let usage = &report.usage;
         let estimated = if usage.estimated_calls > 0 { " (estimated)" } else { "" };

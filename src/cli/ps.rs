@@ -1,16 +1,22 @@
-//! `lev ps --all`: the runs on disk.
+//! `lev ps`: the runs that processes hold, and with `--all` the rest of those on disk.
+
+use std::collections::{BTreeSet, HashSet};
 
 use serde::Serialize;
 use serde_json::json;
 
 use super::args::Args;
 use super::table::{ALL, JSON};
-use super::{out, runs};
+use super::{daemon, out};
+use crate::config::install::Paths;
+use crate::control::Request;
 use crate::error::{Error, Result};
+use crate::model::Blocker;
 use crate::run::Status;
 use crate::run::view::{Clock, Headline, WaitingOn};
-use crate::store::{self, Listed};
+use crate::store::{self, Listed, Runs};
 use crate::text;
+use crate::world::{Health, Survey};
 
 /// Of the runs that no process holds. The JSON has them all.
 const ROWS_SHOWN: usize = 20;
@@ -90,15 +96,25 @@ impl<'a> Row<'a> {
             (Some(WaitingOn::ToolApproval), _) => ": tool approval".to_owned(),
             (Some(WaitingOn::UserPrompt), _) => ": user prompt".to_owned(),
             (Some(WaitingOn::InteractionPoint), _) => ": checkpoint".to_owned(),
-            (Some(WaitingOn::NeedsSetup { blocker, .. }), _) => format!(": {}", blocker.name().replace('_', " ")),
+            (Some(WaitingOn::FanOutWorkers { outstanding }), _) => format!(": workers({outstanding})"),
+            (Some(WaitingOn::Children { outstanding }), _) => format!(": children({outstanding})"),
+            (Some(WaitingOn::NeedsSetup { blocker, .. }), _) => format!(": {}", lack(*blocker)),
             (Some(WaitingOn::Limit { limit }), _) => format!(": {limit}"),
             (None, Some(error)) => format!(": {}", text::one_line(error, 50)),
             (None, None) => String::new(),
         };
-        let suffix = [(self.abandoned, " (abandoned)"), (self.empty_output, " (no output)")]
-            .into_iter()
-            .find(|(applies, _)| *applies);
-        let state = if self.state == Status::WaitingInput { "waiting" } else { self.state.name() };
+        let suffix = [
+            (self.abandoned, " (abandoned)"),
+            (self.empty_output, " (no output)"),
+            (self.splits_degraded > 0, " (fan-out empty)"),
+        ]
+        .into_iter()
+        .find(|(applies, _)| *applies);
+        let state = match self.state {
+            Status::Running if !self.abandoned => "active",
+            Status::WaitingInput => "waiting",
+            other => other.name(),
+        };
         let position =
             if self.num_stages > 1 { format!(" {}/{}", self.stage_index + 1, self.num_stages) } else { String::new() };
         let title = with_title.then(|| text::one_line(self.title.unwrap_or_default(), 40));
@@ -112,52 +128,171 @@ impl<'a> Row<'a> {
     }
 }
 
+fn lack(blocker: Blocker) -> &'static str {
+    match blocker {
+        Blocker::ProviderMissing => "needs provider",
+        Blocker::CreditsExhausted => "needs credits",
+        Blocker::AuthFailed => "needs key",
+        Blocker::Forbidden => "needs access",
+        Blocker::ProvidersUnavailable => "needs providers",
+        Blocker::ProviderUnreachable => "provider unreachable",
+        Blocker::ProviderTimedOut => "provider timed out",
+        Blocker::ProviderFailed => "provider failed",
+    }
+}
+
+#[derive(Serialize)]
+struct Listing<'a> {
+    runs: Vec<Row<'a>>,
+    finished: Vec<Row<'a>>,
+    health: Option<Health>,
+    #[serde(flatten)]
+    disk: Option<Disk<'a>>,
+}
+
+#[derive(Serialize)]
+struct Disk<'a> {
+    daemon_reachable: bool,
+    not_running: Vec<Row<'a>>,
+    unreadable: Vec<Unreadable<'a>>,
+    /// Runs that were not read, since the table has no room for them.
+    #[serde(skip)]
+    older: usize,
+}
+
+#[derive(Serialize)]
+struct Unreadable<'a> {
+    run_id: &'a str,
+    error: &'a str,
+}
+
 pub fn ps(args: &Args) -> Result<u8> {
-    if !args.has(&ALL) {
-        return Err(Error::failure("no daemon is running, and this version of lev has none")
-            .fix("`lev ps --all` lists the runs on disk"));
-    }
-    let (listed, now) = (runs()?.list(), store::now() / 1000);
-    let rows = |held: bool| -> Vec<Row> {
-        let wanted = listed.iter().filter(|run| run.is_held == held);
-        wanted.filter_map(|run| Some(Row::new(run.headline.as_ref().ok()?, held, now))).collect()
-    };
-    let (held, rest) = (rows(true), rows(false));
-    let damaged = listed.iter().filter_map(|Listed { id, headline, .. }| Some((id, &headline.as_ref().err()?.message)));
-    if args.has(&JSON) {
-        #[derive(Serialize)]
-        struct Listing<'a> {
-            runs: Vec<Row<'a>>,
-            finished: [Row<'a>; 0],
-            health: Option<()>,
-            daemon_reachable: bool,
-            not_running: Vec<Row<'a>>,
-            unreadable: Vec<serde_json::Value>,
+    let (paths, now) = (Paths::from_environment()?, store::now() / 1000);
+    let (runs, survey) = (Runs::new(paths.runs.clone()), daemon::link(&paths).ask::<Survey>(&Request::Survey));
+    let silence = survey.as_ref().err().filter(|_| daemon::running(&paths).is_some()).cloned();
+    let (mut held, finished, health) =
+        survey.map_or((Vec::new(), Vec::new(), None), |survey| (survey.runs, survey.finished, Some(survey.health)));
+
+    // Those of other processes are read from the disk, so that one that is suspended delays nothing.
+    let mut known: HashSet<&str> = held.iter().chain(&finished).map(|run| run.run_id.as_str()).collect();
+    let elsewhere =
+        runs.unfinished().into_iter().filter(|id| !known.contains(id.as_str()) && runs.holder(id).is_some());
+    let elsewhere: Vec<Headline> = elsewhere.filter_map(|id| runs.listed(&id)?.headline.ok()).collect();
+    known.extend(elsewhere.iter().map(|run| run.run_id.as_str()));
+    match silence {
+        Some(error) if !args.has(&ALL) => return Err(error.of_kind(crate::error::ErrorKind::Failure)),
+        Some(error) => out::note(&format!("warning: {}", error.message)),
+        None if health.is_none() && !args.has(&ALL) && !has_foreground(&runs, &elsewhere) => {
+            return Err(Error::failure("the daemon is not running")
+                .fix("`lev ps --all` lists the runs on disk, and `lev daemon start` starts it"));
         }
-        let unreadable = damaged.map(|(id, error)| json!({ "run_id": id, "error": error })).collect();
-        return out::json(&Listing {
-            runs: held,
-            finished: [],
-            health: None,
-            daemon_reachable: false,
-            not_running: rest,
-            unreadable,
-        })
-        .map(|()| 0);
+        None => {}
     }
-    let shown: Vec<&Row> = held.iter().chain(rest.iter().take(ROWS_SHOWN)).collect();
-    let with_title = shown.iter().any(|row| row.title.is_some());
+    let mut ids = if args.has(&ALL) { runs.ids() } else { Vec::new() };
+    ids.retain(|id| !known.contains(id.as_str()));
+    let older = if args.has(&JSON) { 0 } else { ids.len().saturating_sub(ROWS_SHOWN) };
+    let listed: Vec<Listed> = ids[..ids.len() - older].iter().filter_map(|id| runs.listed(id)).collect();
+    held.extend(elsewhere);
+    held.sort_by(|a, b| (a.started_at, &a.run_id).cmp(&(b.started_at, &b.run_id)));
+
+    let disk = args.has(&ALL).then(|| Disk {
+        daemon_reachable: health.is_some(),
+        not_running: listed.iter().filter_map(|run| Some(Row::new(run.headline.as_ref().ok()?, false, now))).collect(),
+        unreadable: listed
+            .iter()
+            .filter_map(|run| Some(Unreadable { run_id: &run.id, error: &run.headline.as_ref().err()?.message }))
+            .collect(),
+        older,
+    });
+    let [runs, finished] = [&held, &finished].map(|runs| runs.iter().map(|run| Row::new(run, true, now)).collect());
+    let listing = Listing { runs, finished, health, disk };
+    if args.has(&JSON) { out::json(&listing) } else { out::line(&listing.describe(now)) }.map(|()| 0)
+}
+
+/// The runs of a daemon that has only just come up must not pass for an answer from it.
+fn has_foreground(runs: &Runs, held: &[Headline]) -> bool {
+    held.iter().any(|run| runs.holder(&run.run_id).is_some_and(|host| !store::is_daemon(&host)))
+}
+
+fn table<'a>(rows: impl Iterator<Item = &'a Row<'a>> + Clone, now: u64) -> Option<String> {
+    rows.clone().next()?;
+    let with_title = rows.clone().any(|row| row.title.is_some());
     let header =
         out::header(&format!("RUN,{}STATUS,STAGE,ITER,TOOLS,AGE,WORK,MOVED", if with_title { "TITLE," } else { "" }));
-    let table = out::columns(
-        [header].into_iter().chain(shown.iter().map(|row| row.cells(now, with_title))),
+    Some(out::columns(
+        [header].into_iter().chain(rows.map(|row| row.cells(now, with_title))),
         3 + usize::from(with_title),
-    );
-    let mut lines = vec![if shown.is_empty() { "no runs".to_owned() } else { table }];
-    lines.extend((rest.len() > ROWS_SHOWN).then(|| format!("+{} older", rest.len() - ROWS_SHOWN)));
-    let waiting = held.iter().chain(&rest).filter(|row| row.state == Status::WaitingInput).count();
-    lines
-        .extend((waiting > 0).then(|| format!("\n{} waiting for an answer: lev respond", text::count(waiting, "run"))));
-    lines.extend(damaged.map(|(_, error)| format!("unreadable: {error}")));
-    out::line(&lines.join("\n")).map(|()| 0)
+    ))
+}
+
+impl Listing<'_> {
+    fn describe(&self, now: u64) -> String {
+        let mut blocks = vec![
+            table(self.runs.iter().chain(&self.finished), now).unwrap_or_else(|| "no agent runs active".to_owned()),
+        ];
+        if let Some((disk, table)) =
+            self.disk.as_ref().and_then(|disk| Some((disk, table(disk.not_running.iter(), now)?)))
+        {
+            blocks.push(format!(
+                "NOT RUNNING\n{table}{}",
+                if disk.older > 0 { format!("\n+{} older", disk.older) } else { String::new() }
+            ));
+        }
+        blocks.extend(Some(self.footers().join("\n")).filter(|footers| !footers.is_empty()));
+        blocks.join("\n\n")
+    }
+
+    fn footers(&self) -> Vec<String> {
+        let rows = || self.runs.iter().chain(self.disk.iter().flat_map(|disk| &disk.not_running));
+        let asking = rows()
+            .filter(|row| {
+                matches!(
+                    row.wait_reason,
+                    Some(WaitingOn::ToolApproval | WaitingOn::UserPrompt | WaitingOn::InteractionPoint)
+                )
+            })
+            .count();
+        let mut footers = Vec::from_iter(
+            (asking > 0).then(|| format!("{} waiting for an answer: lev respond", text::count(asking, "run"))),
+        );
+        let remedy = |row: &Row<'_>| {
+            if let Some(WaitingOn::NeedsSetup { remedy, .. }) = row.wait_reason { Some(remedy.clone()) } else { None }
+        };
+        for shared in rows().filter_map(remedy).collect::<BTreeSet<_>>() {
+            let mut blocked = rows().filter(|row| remedy(row).as_ref() == Some(&shared));
+            let (first, others) = (blocked.next().map_or("", |row| row.run_id), blocked.count());
+            let others = if others > 0 { format!(" and {others} more") } else { String::new() };
+            footers.push(format!("{first}{others}: {}", text::one_line(&shared, 300)));
+        }
+        if let Some(health) = &self.health {
+            footers.extend(health.providers_down.iter().map(|down| {
+                format!(
+                    "provider {} is out of service ({}); it is tried again in {}",
+                    down.provider,
+                    down.reason.replace('_', " "),
+                    out::age(down.retry_in_secs)
+                )
+            }));
+            footers.extend((health.tools_queued > 0).then(|| {
+                format!(
+                    "{} queued: all {} places are busy (`[limits] max_concurrent_tools`)",
+                    text::count(health.tools_queued, "command"),
+                    health.tools_workers
+                )
+            }));
+            footers.extend(health.journal.last_error.iter().map(|last| {
+                format!(
+                    "{} failed; the last: {}",
+                    text::count(health.journal.appends_failed as usize, "journal write"),
+                    last.message
+                )
+            }));
+            footers.extend(health.config_error.iter().map(|error| format!("the config does not load: {error}")));
+        }
+        for disk in self.disk.iter() {
+            footers.extend(disk.unreadable.iter().map(|run| format!("unreadable: {}", run.error)));
+            footers.extend((!disk.daemon_reachable).then(|| "the daemon is not reachable".to_owned()));
+        }
+        footers
+    }
 }

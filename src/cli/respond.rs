@@ -1,23 +1,15 @@
 //! `lev respond`: lists the open requests, or answers one.
 
-use std::collections::HashMap;
-use std::time::{Duration, Instant};
-
 use serde::Serialize;
 
 use super::args::Args;
 use super::table::{APPROVE, CHOICE, DENY, FEEDBACK, JSON, RUN, SESSION, STAGE};
-use super::{ask, out};
-use crate::config::Config;
+use super::{ask, out, steer};
 use crate::config::install::Paths;
-use crate::control::{self, Request};
-use crate::error::{Error, ErrorKind, Result};
+use crate::control::Request;
+use crate::error::{Error, Result};
 use crate::run::{Answer, Interaction, InteractionKind, Scope};
 use crate::store::Runs;
-use crate::world::AgentWorld;
-
-/// A process that has just stopped for a person needs a moment to exit, or to begin listening.
-const HANDOVER: Duration = Duration::from_secs(3);
 
 #[derive(Serialize)]
 struct Open {
@@ -40,9 +32,13 @@ pub fn respond(args: &Args) -> Result<u8> {
     let how = format!("lev respond {} {}", request.id, request.answered_by());
     let answer = answer.ok_or_else(|| Error::failure("no answer was given").fix(&how))?;
     let answer = request.accept(answer).map_err(|why| Error::failure(why).fix(&how))?;
-    let is_running = deliver(&runs, paths, &run_id, &request.id, answer)?;
-    if !is_running {
-        out::note(&format!("the run goes on with: lev resume {run_id} --wait"));
+    if !steer::deliver(
+        &paths,
+        &run_id,
+        &Request::Answer { run_id: run_id.clone(), request_id: request.id.clone(), answer },
+    )? {
+        let state = runs.load(&run_id)?;
+        steer::note_no_host(state.start.ancestors.first().unwrap_or(&run_id));
     }
     match args.has(&JSON) {
         true => out::json(&serde_json::json!({ "answered": true, "request_id": request.id })),
@@ -91,25 +87,6 @@ fn only_match(mut open: Vec<Open>, typed: &str) -> Result<Open> {
         None => {
             let ids: Vec<&str> = open.iter().map(|open| open.request.id.as_str()).collect();
             Err(Error::failure(format!("`{typed}` could be any of: {}", ids.join(", "))).fix("give more of the id"))
-        }
-    }
-}
-
-/// Through the process that holds the run, or else straight to its journal. True if there is such a process.
-fn deliver(runs: &Runs, paths: Paths, run_id: &str, request_id: &str, answer: Answer) -> Result<bool> {
-    // An answer depends on no setting, so a config that is being mended does not stand in its way.
-    let (world, begun) = (AgentWorld::open(paths, Config::default(), HashMap::new())?, Instant::now());
-    loop {
-        let busy = match world.answer(run_id, request_id, answer.clone()) {
-            Err(error) if error.kind == ErrorKind::Busy => error,
-            written => return written.map(|()| false),
-        };
-        let request =
-            Request::Respond { run_id: run_id.to_owned(), request_id: request_id.to_owned(), answer: answer.clone() };
-        match runs.holder(run_id).map(|host| control::ask(&runs.socket_of(&host), &request)) {
-            Some(Ok(answered)) => return answered.map(|()| true),
-            _ if begun.elapsed() > HANDOVER => return Err(busy),
-            _ => std::thread::sleep(Duration::from_millis(20)),
         }
     }
 }

@@ -1,188 +1,253 @@
-//! `lev run` and `lev resume`: from a command line to a run in this process.
+//! `lev run` and `lev resume`: from a command line to a run in the daemon, or in this process.
 
-use std::collections::{BTreeMap, HashMap};
-use std::io;
-use std::path::Path;
-use std::time::{Duration, Instant};
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
 
 use super::args::Args;
 use super::demo::Demo;
-use super::foreground::{self, OnAsk, Started};
+use super::follow::{self, OnAsk, Subject};
+use super::steer::{self, HANDOVER};
 use super::table::*;
+use super::{ask, daemon, inputs, out, patiently};
 use crate::blueprint::source::Source;
-use crate::config::install::{Paths, read_limited, read_text};
+use crate::config::install::Paths;
 use crate::config::{Budget, Config};
+use crate::control::{Link, Request, Server};
 use crate::error::{Error, ErrorKind, Result};
-use crate::run::{OutputRequest, Terms};
-use crate::text;
-use crate::world::{AgentWorld, Handle, SpawnSpec};
+use crate::store::Runs;
+use crate::world::{self, AgentWorld, Amendment, Role, SpawnSpec, Spawned};
 
 pub fn run(args: &Args) -> Result<u8> {
-    foreground::host(args, |args| {
-        if let Some((name, _)) =
-            args.inputs.iter().find(|(name, _)| !args.has(&WAIT) && args.nearest_flag(name) == Some(WAIT.long))
-        {
-            return Err(args.unknown_flag(&format!("--{name}")));
-        }
-        check_supported(args)?;
-        let (paths, target) = (Paths::from_environment()?, args.operand(0).unwrap_or("."));
-        let mut config = paths.load_config()?;
-        let mut spec = SpawnSpec {
-            source: Source::find(target, Some(&paths), Some(&config))?,
-            inputs: inputs(args)?,
-            workdir: args.value(&WORKDIR).unwrap_or(".").into(),
-            model: args.value(&MODEL).map(str::to_owned),
-            output: output_request(args)?,
-            terms: terms(args, Terms::default())?,
-            run_seed_commands: !args.has(&NO_SEED_COMMANDS),
-            run_key: args.parsed(&RUN_KEY, "a key that is not blank", |key| {
-                Some(key.to_owned()).filter(|key| !key.trim().is_empty())
-            })?,
+    if args.has(&WAIT) || args.has(&DEMO) {
+        return follow::to_the_end(args, run_here);
+    }
+    check_detached(args)?;
+    let (terms, max_depth, count) = (amendment(args)?, args.count(&MAX_DEPTH)?, args.count(&COUNT)?.unwrap_or(1));
+    // Scripts know a request that a blueprint refuses as exit 1.
+    let as_failure = |error: Error| {
+        if error.kind == ErrorKind::Usage && !args.has(&RUN_KEY) { error.of_kind(ErrorKind::Failure) } else { error }
+    };
+    hand_over(args, terms, max_depth, count).map_err(as_failure).map(|()| 0)
+}
+
+fn run_here(args: &Args) -> Result<Subject> {
+    if args.count::<usize>(&COUNT)?.is_some_and(|count| count != 1) {
+        return Err(Error::usage("--wait hosts one run, so --count can only be 1")
+            .fix("leave --wait out, and follow each run with `lev watch`"));
+    }
+    let paths = Paths::from_environment()?;
+    let mut config = paths.load_config()?;
+    let mut spec = spec(args, &paths, Some(&config), amendment(args)?, args.count(&MAX_DEPTH)?)?;
+    let demo = args.has(&DEMO).then(|| Demo::set_up(&mut spec, &mut config)).transpose()?;
+    host(args, paths, config, demo, |world| {
+        let spawn = || {
+            world.spawn(&spec, 1).map(|mut spawned| spawned.run_ids.remove(0)).map_err(|error| as_typed(args, error))
         };
-        let demo = args.has(&DEMO).then(|| Demo::set_up(&mut spec, &mut config)).transpose()?;
-        let mut started = start(args, paths, config, demo.as_ref(), |world| {
-            world.spawn(&spec).map_err(|error| {
-                match args.inputs.iter().find(|(name, _)| error.message.starts_with(&format!("`--{name}`"))) {
-                    Some((name, _)) if args.nearest_flag(name).is_some() => args.unknown_flag(&format!("--{name}")),
-                    _ => error,
-                }
-            })
-        })?;
-        started.demo = demo;
-        Ok(started)
+        take_over(world, spawn)
     })
+}
+
+fn hand_over(args: &Args, terms: Amendment, max_depth: Option<usize>, count: usize) -> Result<()> {
+    #[derive(Serialize)]
+    struct Started<'a> {
+        run_id: &'a str,
+        blueprint_path: String,
+        workdir: &'a Path,
+        yolo: bool,
+    }
+    if count == 0 || count > 1 && args.has(&RUN_KEY) {
+        return Err(
+            Error::usage(format!("--count cannot be {count}")).fix("give at least 1, and only 1 with --run-key")
+        );
+    }
+    let paths = Paths::from_environment()?;
+    // A daemon that is up has the last good one, and says so.
+    let config = paths.load_config().ok();
+    let spec = Box::new(spec(args, &paths, config.as_ref(), terms, max_depth)?);
+    let request = Request::Spawn { spec: spec.clone(), count };
+    let (spawned, differences): (Spawned, _) = patiently(args.duration(&LOCK_WAIT)?.unwrap_or(HANDOVER), || {
+        let (link, differences) = daemon::ensure(&paths)?;
+        Ok((link.ask(&request).map_err(|error| as_typed(args, error))?, differences))
+    })?;
+    let own = config
+        .iter()
+        .flat_map(|config| config.complaints(&paths.config))
+        .filter(|own| !spawned.complaints.contains(own));
+    warn(differences.into_iter().chain(own).chain(spawned.complaints.clone()).chain(spawned.warnings));
+
+    let started =
+        |run_id| Started { run_id, blueprint_path: spec.source.label(), workdir: &spec.workdir, yolo: spec.terms.yolo };
+    let started: Vec<Started> = spawned.run_ids.iter().map(|run_id| started(run_id)).collect();
+    match started.as_slice() {
+        [only] if args.has(&JSON) && count == 1 => out::json(only),
+        all if args.has(&JSON) => out::json(&all),
+        all => out::line(&all.iter().map(|run| format!("spawned {}", run.run_id)).collect::<Vec<_>>().join("\n")),
+    }?;
+    spawned.error.map_or(Ok(()), |error| Err(error.of_kind(ErrorKind::Failure)))
 }
 
 pub fn resume(args: &Args) -> Result<u8> {
-    foreground::host(args, |args| {
-        check_supported(args)?;
-        terms(args, Terms::default())?;
-        let paths = Paths::from_environment()?;
-        let config = paths.load_config()?;
-        let amend = |stored: &mut Terms| *stored = terms(args, stored.clone()).unwrap_or_else(|_| stored.clone());
-        start(args, paths, config, None, |world| world.resume(args.operand(0).unwrap_or_default(), amend))
+    if args.has(&WAIT) {
+        return follow::to_the_end(args, resume_here);
+    }
+    check_detached(args)?;
+    let (paths, run_id) = (Paths::from_environment()?, args.operand(0).unwrap_or_default());
+    let request = Request::Resume { run_id: run_id.to_owned(), amendment: amendment(args)? };
+    let stored = || Runs::new(paths.runs.clone()).load(run_id);
+    if daemon::running(&paths).is_none() {
+        stored()?;
+    }
+    let acted = patiently(args.duration(&LOCK_WAIT)?.unwrap_or(HANDOVER), || match steer::holder(&paths, run_id) {
+        Some(address) => Link::There(address).ask(&request),
+        None => {
+            // A daemon that starts takes its own runs up before it is asked to.
+            let was_left = daemon::running(&paths).is_none() && stored()?.awaits_a_host();
+            let (link, differences) = daemon::ensure(&paths)?;
+            link.ask(&request).map(|acted: bool| acted || was_left).inspect(|_| warn(differences))
+        }
+    })?;
+    if !acted {
+        let state = stored()?;
+        let error = Error::failure(format!("run {run_id} is not paused: it is {}", state.status()));
+        return Err(state
+            .open_interaction()
+            .into_iter()
+            .fold(error, |error, open| error.fix(format!("lev respond {} {}", open.id, open.answered_by()))));
+    }
+    if args.has(&JSON) {
+        out::json(&serde_json::json!({ "resumed": true, "run_id": run_id }))
+    } else {
+        out::line("resumed")
+    }
+    .map(|()| 0)
+}
+
+fn resume_here(args: &Args) -> Result<Subject> {
+    let (amendment, run_id, paths) =
+        (amendment(args)?, args.operand(0).unwrap_or_default(), Paths::from_environment()?);
+    let config = paths.load_config()?;
+    host(args, paths, config, None, |world| {
+        take_over(world, || world.resume(run_id, &amendment).map(|_| run_id.to_owned()))
     })
 }
 
-fn start(
+/// Makes `attempt` again if the run is only resting in the daemon, which then gives it up.
+fn take_over(world: &AgentWorld, attempt: impl Fn() -> Result<String>) -> Result<String> {
+    attempt().or_else(|error| {
+        let run_id = error.run_id.clone().filter(|_| error.kind == ErrorKind::Busy);
+        let released = run_id.and_then(|run_id| {
+            Link::There(steer::holder(world.paths(), &run_id)?).ask::<()>(&Request::Release { run_id }).ok()
+        });
+        released.ok_or(error).and_then(|()| attempt())
+    })
+}
+
+/// `attempt` gives the id of the run that it has set going.
+fn host(
     args: &Args,
     paths: Paths,
     config: Config,
-    demo: Option<&Demo>,
-    attempt: impl Fn(&AgentWorld) -> Result<Handle>,
-) -> Result<Started> {
-    let (patience, begun) = (args.duration(&LOCK_WAIT)?.unwrap_or_default(), Instant::now());
-    let problems =
-        config.warnings.iter().map(|problem| format!("{}; {}", problem.in_file(paths.config.display()), problem.fix));
-    let warnings = problems
-        .chain(
-            args.has(&MAX_DEPTH)
-                .then(|| "--max-depth has no effect: this version of lev starts no sub-agents".to_owned()),
-        )
-        .collect();
-    let world = AgentWorld::open(paths, config, demo.map_or_else(HashMap::new, Demo::providers))?;
-    let events = world.events();
-    loop {
-        match attempt(&world) {
-            // The holder may be on another machine, so there is nothing to wait on but time.
-            Err(error) if error.kind == ErrorKind::Busy && begun.elapsed() < patience => {
-                std::thread::sleep(Duration::from_millis(100))
-            }
-            attempted => return attempted.map(|handle| Started { world, events, handle, warnings, demo: None }),
-        }
+    demo: Option<Demo>,
+    attempt: impl Fn(&AgentWorld) -> Result<String>,
+) -> Result<Subject> {
+    let (patience, warnings) =
+        (args.duration(&LOCK_WAIT)?.unwrap_or_default(), Vec::from_iter(config.complaints(&paths.config)));
+    let world = AgentWorld::open(
+        Role::Foreground,
+        paths.clone(),
+        Some(config),
+        demo.as_ref().map_or_else(HashMap::new, Demo::providers),
+    )?;
+    let updates = world.watch(None);
+    let server = Server::bind(&world, &world.address().socket).and_then(|server| server.serve().map(|()| server));
+    let run_id = patiently(patience, || attempt(&world)).inspect_err(|_| world.close())?;
+    // Some network filesystems hold no sockets. The run works without.
+    let unreachable =
+        server.as_ref().err().map(|error| format!("{}; other commands cannot reach this run", error.message));
+    let warnings = warnings.into_iter().chain(unreachable).collect();
+    Ok(Subject { paths, run_id, updates, world: Some(world), server: server.ok(), warnings, demo })
+}
+
+fn warn(warnings: impl IntoIterator<Item = String>) {
+    warnings.into_iter().for_each(|warning| out::note(&format!("warning: {}", crate::text::one_line(&warning, 1000))));
+}
+
+/// An input that the blueprint does not know may be a mistyped flag.
+fn as_typed(args: &Args, error: Error) -> Error {
+    match args.inputs.iter().find(|(name, _)| error.message.starts_with(&format!("`--{name}`"))) {
+        Some((name, _)) if args.nearest_flag(name).is_some() => args.unknown_flag(&format!("--{name}")),
+        _ => error,
     }
 }
 
-fn check_supported(args: &Args) -> Result<()> {
-    let refusals = [
-        (!args.has(&WAIT) && !args.has(&DEMO), "daemon to hand a run to", "add --wait to run it in this process"),
-        (
-            args.count::<usize>(&COUNT)?.is_some_and(|count| count != 1),
-            "--count other than 1",
-            "start one process for each run",
-        ),
-        (args.has(&ATTACH), "attachments", "give text files as inputs (--NAME @FILE), or put them in the workdir"),
-        (
-            args.value(&YOLO).is_some_and(|profile| !profile.is_empty()),
-            "yolo profiles",
-            "use plain --yolo, or --allow TOOL",
-        ),
-    ];
-    args.count::<usize>(&MAX_DEPTH)?;
-    let refusal = refusals.into_iter().find(|(applies, ..)| *applies);
-    refusal.map_or(Ok(()), |(_, what, fix)| Err(Error::usage(format!("this version of lev has no {what}")).fix(fix)))
-}
-
-/// `stored` with what the command line changes.
-fn terms(args: &Args, stored: Terms) -> Result<Terms> {
-    let usd =
-        |value: &str| value.trim_start_matches('$').parse().ok().filter(|usd: &f64| usd.is_finite() && *usd >= 0.0);
-    let budget = Budget {
-        max_cost_usd: args.parsed(&MAX_COST, "an amount in USD, such as 0.50", usd)?,
-        max_tokens: args.count(&MAX_TOKENS)?,
-        max_turns: args.count(&MAX_TURNS)?,
-        max_time_ms: args.duration(&MAX_TIME)?.map(|time| time.as_millis() as u64),
-    };
-    let allowed = args.all(&ALLOW).flat_map(|names| names.split(',')).map(|name| name.trim().to_owned());
-    Ok(Terms {
-        budget: budget.or(stored.budget),
-        yolo: stored.yolo || args.has(&YOLO),
-        allow: stored.allow.into_iter().chain(allowed).collect::<std::collections::BTreeSet<_>>().into_iter().collect(),
-        refuse_questions: OnAsk::given(args)?.map_or(stored.refuse_questions, |on_ask| on_ask == OnAsk::Deny),
-        strict: stored.strict || args.has(&STRICT),
+fn check_detached(args: &Args) -> Result<()> {
+    args.check()?;
+    let waits_in_daemon = OnAsk::given(args)?.is_none_or(|on_ask| matches!(on_ask, OnAsk::Deny | OnAsk::Wait));
+    let needs_watcher =
+        [(args.has(&EVENTS), "--events"), (args.has(&PROGRESS), "--progress"), (!waits_in_daemon, "that --on-ask")];
+    needs_watcher.into_iter().find(|(is_given, _)| *is_given).map_or(Ok(()), |(_, flag)| {
+        Err(Error::usage(format!("{flag} needs --wait")).fix("add --wait, or give it to `lev watch`"))
     })
 }
 
-fn inputs(args: &Args) -> Result<BTreeMap<String, String>> {
-    let seed = |pair: &'_ str| {
-        let refuse = || Error::usage(format!("--seed cannot be `{pair}`")).fix("write --seed NAME=VALUE");
-        pair.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or_else(refuse)
+fn spec(
+    args: &Args,
+    paths: &Paths,
+    config: Option<&Config>,
+    terms: Amendment,
+    max_depth: Option<usize>,
+) -> Result<SpawnSpec> {
+    if args.has(&ATTACH) {
+        return Err(Error::usage("this version of lev has no attachments")
+            .fix("give text files as inputs (--NAME @FILE), or put them in the workdir"));
+    }
+    let workdir = PathBuf::from(args.value(&WORKDIR).unwrap_or("."));
+    let mut spec = SpawnSpec {
+        source: Source::find(args.operand(0).unwrap_or("."), Some(Path::new("")), Some(paths), config)?,
+        inputs: inputs::given(args)?,
+        // One that is missing is refused by the host.
+        workdir: workdir.canonicalize().or_else(|_| std::path::absolute(&workdir)).unwrap_or(workdir),
+        model: args.value(&MODEL).map(str::to_owned),
+        output: inputs::output_request(args)?,
+        terms,
+        max_depth,
+        run_seed_commands: !args.has(&NO_SEED_COMMANDS),
+        run_key: args.parsed(&RUN_KEY, "a key that is not blank", |key| {
+            Some(key.to_owned()).filter(|key| !key.trim().is_empty())
+        })?,
     };
-    let mut given: BTreeMap<String, String> =
-        args.inputs.iter().cloned().map(Ok).chain(args.all(&SEED).map(seed)).collect::<Result<_>>()?;
-    if let Some(task) = args.value(&TASK) {
-        given.insert(crate::blueprint::TASK.to_owned(), task_source(task)?);
+    if ask::has_terminal() && !args.has(&DEMO) {
+        let is_broad = config.is_some_and(|config| world::is_too_broad(config, &spec.workdir));
+        if is_broad
+            && !spec.terms.yolo
+            && !ask::confirm(&format!("The agent would work in all of {}. Go on?", spec.workdir.display()))
+        {
+            return Err(Error::failure("cancelled").fix("give a narrower --workdir"));
+        }
+        inputs::complete(&mut spec.inputs, &spec.source.load()?)?;
     }
-    if given.values().filter(|value| *value == "@-").count() > 1 {
-        return Err(Error::usage("only one input can come from stdin").fix("give the others as files"));
-    }
-    given.into_iter().map(|(name, value)| Ok((name.clone(), text_or_file(&name, &value)?))).collect()
+    Ok(spec)
 }
 
-/// `--task` names a file without the `@` that other inputs need.
-fn task_source(task: &str) -> Result<String> {
-    let looks_like_path = !task.contains(char::is_whitespace)
-        && (task.contains(['/', '\\']) || task.starts_with('~'))
-        && !task.contains("://");
-    match task {
-        _ if task == "-" || Path::new(task).metadata().is_ok_and(|file| !file.is_dir()) => Ok(format!("@{task}")),
-        _ if task.starts_with('@') => Ok(format!("\\{task}")),
-        _ if looks_like_path => Err(Error::usage(format!("--task names the file {task}, which does not exist"))
-            .fix("correct the path, or write the task as a sentence")),
-        _ => Ok(task.to_owned()),
+fn amendment(args: &Args) -> Result<Amendment> {
+    if args.value(&YOLO).is_some_and(|profile| !profile.is_empty()) {
+        return Err(Error::usage("this version of lev has no yolo profiles").fix("use plain --yolo, or --allow TOOL"));
     }
-}
-
-fn text_or_file(name: &str, value: &str) -> Result<String> {
-    let read = match value.strip_prefix('@') {
-        Some("-") => read_limited(io::stdin().lock()),
-        Some(path) => read_text(Path::new(path)),
-        None => return Ok(value.strip_prefix("\\@").map_or(value.to_owned(), |rest| format!("@{rest}"))),
-    };
-    let content = read.map_err(|cause| Error::usage(format!("cannot read --{name} from {}: {cause}", &value[1..])))?;
-    Ok(text::as_edited(&content).trim_matches('\n').trim_end().to_owned())
-}
-
-fn output_request(args: &Args) -> Result<OutputRequest> {
-    let schema = |value| {
-        let source = text_or_file(OUTPUT_SCHEMA.long, value)?;
-        serde_json::from_str(&source).map_err(|cause| {
-            Error::usage(format!("--output-schema is not JSON: {cause}")).fix("give the schema itself, or @FILE")
-        })
-    };
-    Ok(OutputRequest {
-        format: args.value(&OUTPUT_FORMAT).map(str::to_owned),
-        instructions: args.value(&OUTPUT_INSTRUCTIONS).map(str::to_owned),
-        schema: args.value(&OUTPUT_SCHEMA).map(schema).transpose()?,
+    let usd =
+        |value: &str| value.trim_start_matches('$').parse().ok().filter(|usd: &f64| usd.is_finite() && *usd >= 0.0);
+    Ok(Amendment {
+        replaces: false,
+        budget: Budget {
+            max_cost_usd: args.parsed(&MAX_COST, "an amount in USD, such as 0.50", usd)?,
+            max_tokens: args.count(&MAX_TOKENS)?,
+            max_turns: args.count(&MAX_TURNS)?,
+            max_time_ms: args.duration(&MAX_TIME)?.map(|time| time.as_millis() as u64),
+        },
+        yolo: args.has(&YOLO),
+        allow: args.all(&ALLOW).flat_map(|names| names.split(',')).map(|name| name.trim().to_owned()).collect(),
+        refuse_questions: OnAsk::given(args)?.map(|on_ask| on_ask == OnAsk::Deny),
+        strict: args.has(&STRICT),
     })
 }

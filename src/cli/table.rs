@@ -1,7 +1,7 @@
 //! The one table of commands and flags. Parsing and `--help` are both made from it.
 
 use super::args::Args;
-use super::{help, inspect, ps, respond, run, timeline, validate};
+use super::{daemon, follow, help, inspect, prune, ps, respond, run, steer, timeline, validate};
 use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,11 +51,11 @@ pub const OUTPUT_FORMAT: Flag =
 pub const OUTPUT_INSTRUCTIONS: Flag = option("output-instructions", "TEXT", "More about the answer's shape");
 pub const OUTPUT_SCHEMA: Flag = option("output-schema", "JSON|@FILE", "A JSON Schema that the answer must fit");
 pub const DEMO: Flag = switch("demo", "Run the blueprint's own test case with scripted replies; needs no key");
-pub const COUNT: Flag = option("count", "N", "Only 1 in this version");
-pub const MAX_DEPTH: Flag = option("max-depth", "N", "No effect in this version, which starts no sub-agents");
+pub const COUNT: Flag = option("count", "N", "Start this many runs alike");
+pub const MAX_DEPTH: Flag = option("max-depth", "N", "How deep sub-agents may nest, in place of the blueprint's limit");
 pub const ATTACH: Flag = option("attach", "PATH", "Refused in this version, which attaches no files");
 
-pub const WAIT: Flag = switch("wait", "Run in this process and print the answer");
+pub const WAIT: Flag = switch("wait", "Run in this process, not the daemon, and print the answer");
 pub const EVENTS: Flag = switch("events", "Print events as JSON Lines, the last being the --json object");
 pub const PROGRESS: Flag = option("progress", "auto|plain|quiet", "What stderr shows; quiet is silent on success");
 pub const YOLO: Flag =
@@ -87,9 +87,17 @@ pub const ARTIFACT: Flag = option("artifact", "NAME", "Print this artifact's byt
 pub const REGIONS: Flag = switch("regions", "Add the most that each region held");
 pub const VISITS: Flag = switch("visits", "Add a row for each visit");
 pub const CALLS: Flag = switch("calls", "Add a row for each model call");
-pub const TREE: Flag = switch("tree", "No effect in this version, whose runs have no children");
+pub const TREE: Flag = switch("tree", "Add the runs below it");
 pub const FULL: Flag = switch("full", "Add the text of every entry");
-pub const ALL: Flag = switch("all", "List the runs on disk");
+pub const ALL: Flag = switch("all", "Add the runs on disk that no process holds");
+
+pub const FORCE: Flag = switch("force", "Kill the process that holds the run if it does not answer");
+pub const SOCKET: Flag = option("socket", "PATH", "Listen here; control.sock becomes a link to it");
+pub const DETACHED: Flag = switch("detached", "Log only to daemon.log, and print one JSON line when ready or failed");
+pub const OLDER_THAN: Flag =
+    option("older-than", "DURATION", "Only runs that ended this long ago (default: 30d, unless --keep is given)");
+pub const KEEP: Flag = option("keep", "N", "Spare the N runs that ended last");
+pub const DRY_RUN: Flag = switch("dry-run", "List what would be deleted");
 
 pub const GLOBAL: &[&Flag] = &[&VERBOSE, &HELP, &VERSION];
 
@@ -150,6 +158,7 @@ pub const COMMANDS: &[Command] = &[
         conflicts: &[(&JSON, &EVENTS), (&DEMO, &MODEL), (&DEMO, &WORKDIR), (&DEMO, &TASK), (&DEMO, &RUN_KEY)],
         examples: &[
             "lev run log-analyzer --demo",
+            "lev run ./triage -t tickets.md --yolo --max-time 1h",
             "lev run log-analyzer --wait --workdir /var/log/app -t 'Why did checkout fail?' --max-cost 1",
             "git diff | lev run ./reviewer --wait --diff @- --run-key \"review-$(git rev-parse HEAD)\"",
         ],
@@ -161,8 +170,44 @@ pub const COMMANDS: &[Command] = &[
         summary: "Go on with a run that paused, waits for an answer, or whose process died",
         flags: &[HOSTING],
         conflicts: &[(&JSON, &EVENTS)],
-        examples: &["lev resume RUN_ID --wait --max-cost 5"],
+        examples: &["lev resume RUN_ID", "lev resume RUN_ID --wait --max-cost 5"],
         run: run::resume,
+    },
+    Command {
+        name: "watch",
+        operands: &["RUN_ID"],
+        summary: "Follow a run until it stops, and exit as --wait would",
+        flags: &[&[&JSON, &EVENTS, &PROGRESS, &ON_ASK]],
+        conflicts: &[(&JSON, &EVENTS)],
+        examples: &["lev watch RUN_ID --on-ask wait"],
+        run: follow::watch,
+    },
+    Command {
+        name: "msg",
+        operands: &["RUN_ID", "TEXT"],
+        summary: "Give a run a message for its next model call",
+        flags: &[&[&ATTACH]],
+        conflicts: &[],
+        examples: &["lev msg RUN_ID 'Leave the migrations alone'"],
+        run: steer::msg,
+    },
+    Command {
+        name: "pause",
+        operands: &["RUN_ID"],
+        summary: "Pause a run and those below it, after the steps under way",
+        flags: &[],
+        conflicts: &[],
+        examples: &["lev pause RUN_ID"],
+        run: steer::pause,
+    },
+    Command {
+        name: "cancel",
+        operands: &["RUN_ID"],
+        summary: "Cancel a run and those below it (also: kill)",
+        flags: &[&[&FORCE]],
+        conflicts: &[],
+        examples: &["lev cancel RUN_ID"],
+        run: steer::cancel,
     },
     Command {
         name: "respond",
@@ -228,6 +273,24 @@ pub const COMMANDS: &[Command] = &[
         run: inspect::context,
     },
     Command {
+        name: "daemon",
+        operands: &["[start|stop|restart|status]"],
+        summary: "Host detached runs; with no action, in the foreground",
+        flags: &[&[&SOCKET, &DETACHED]],
+        conflicts: &[],
+        examples: &["lev daemon status", "lev daemon restart"],
+        run: daemon::daemon,
+    },
+    Command {
+        name: "prune",
+        operands: &[],
+        summary: "Delete finished runs, never one that can be resumed",
+        flags: &[&[&OLDER_THAN, &KEEP, &DRY_RUN, &JSON]],
+        conflicts: &[],
+        examples: &["lev prune --older-than 7d --keep 100 --dry-run"],
+        run: prune::prune,
+    },
+    Command {
         name: "help",
         operands: &["[COMMAND]"],
         summary: "Show the help of a command",
@@ -239,8 +302,8 @@ pub const COMMANDS: &[Command] = &[
 ];
 
 /// Commands of Leviath 0.6.4 that this version lacks, so that they are not taken for typing mistakes.
-pub const ABSENT: &str = "add agent-client approvals auth blobs cancel create daemon dash deps doctor kill list mcp mime models \
-    msg pack pause policy providers rage remove serve setup test tools update yolo";
+pub const ABSENT: &str = "add agent-client approvals auth blobs create dash deps doctor list mcp mime models pack policy \
+    providers rage remove serve setup test tools update yolo";
 
 #[cfg(test)]
 mod tests {

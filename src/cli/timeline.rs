@@ -3,10 +3,11 @@
 use serde::Serialize;
 
 use super::args::Args;
-use super::table::{CALLS, JSON};
+use super::table::{CALLS, JSON, TREE};
 use super::{out, runs};
 use crate::error::Result;
 use crate::run::{Millis, Purpose, Record, State};
+use crate::store::Runs;
 use crate::text;
 
 /// Milliseconds, which JSON gives as seconds.
@@ -20,15 +21,15 @@ impl Serialize for Time {
 }
 
 #[derive(Serialize)]
-struct Timeline<'a> {
-    run_id: &'a str,
-    agent_name: &'a str,
+struct Timeline {
+    run_id: String,
+    agent_name: String,
     status: String,
     depth: usize,
-    children: [&'a str; 0],
+    children: Vec<String>,
     totals: Split,
     stages: Vec<StageTime>,
-    calls: &'a [CallTime],
+    calls: Vec<CallTime>,
     warnings: Vec<String>,
 }
 
@@ -101,19 +102,35 @@ impl Observer {
 }
 
 pub fn timeline(args: &Args) -> Result<u8> {
+    let runs = runs()?;
+    let mut timelines = vec![of_run(&runs, args.operand(0).unwrap_or_default())?];
+    let mut next = 0;
+    while let Some(parent) = timelines.get(next).filter(|_| args.has(&TREE)) {
+        let read = |child: &String| {
+            of_run(&runs, child).inspect_err(|error| out::note(&format!("warning: {}", error.message))).ok()
+        };
+        let children: Vec<Timeline> = parent.children.iter().filter_map(read).collect();
+        timelines.extend(children);
+        next += 1;
+    }
+    let described =
+        || timelines.iter().map(|timeline| describe(timeline, args.has(&CALLS))).collect::<Vec<_>>().join("\n\n");
+    if args.has(&JSON) { out::json(&timelines) } else { out::line(&described()) }.map(|()| 0)
+}
+
+fn of_run(runs: &Runs, id: &str) -> Result<Timeline> {
     let mut seen = Observer::default();
-    let state = runs()?.replay(args.operand(0).unwrap_or_default(), |state, at, records| {
-        records.iter().for_each(|record| seen.observe(state, at, record))
-    })?;
+    let state =
+        runs.replay(id, |state, at, records| records.iter().for_each(|record| seen.observe(state, at, record)))?;
     let (wall, worked) = (state.updated_at.saturating_sub(state.started_at), state.worked(state.updated_at));
     // The title is asked for beside the run, and takes none of its time.
     let inference = seen.calls.iter().filter(|call| call.kind != Purpose::Title).map(|call| call.secs.0).sum();
-    let timeline = Timeline {
-        run_id: state.id(),
-        agent_name: &state.start.agent_name,
+    Ok(Timeline {
+        run_id: id.to_owned(),
+        agent_name: state.start.agent_name.clone(),
         status: state.status().name().replace('_', ""),
-        depth: 0,
-        children: [],
+        depth: state.start.ancestors.len(),
+        children: state.children.clone(),
         totals: Split {
             wall: Time(wall),
             inference: Time(inference),
@@ -122,10 +139,9 @@ pub fn timeline(args: &Args) -> Result<u8> {
             other: Time(worked.saturating_sub(inference + seen.tools)),
         },
         stages: by_stage(&seen.calls),
-        calls: &seen.calls,
         warnings: repeated_cut_offs(&seen.calls),
-    };
-    if args.has(&JSON) { out::json(&[timeline]) } else { out::line(&describe(&timeline, args.has(&CALLS))) }.map(|()| 0)
+        calls: seen.calls,
+    })
 }
 
 fn by_stage(calls: &[CallTime]) -> Vec<StageTime> {

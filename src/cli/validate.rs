@@ -52,12 +52,10 @@ pub fn validate(args: &Args) -> Result<u8> {
             .load_config()
             .inspect_err(|error| out::note(&format!("warning: the checks that need the config are left out: {error}")))
             .ok()?;
-        config.warnings.iter().for_each(|problem| {
-            out::note(&format!("warning: {}; {}", problem.in_file(paths.config.display()), problem.fix))
-        });
+        config.complaints(&paths.config).for_each(|complaint| out::note(&format!("warning: {complaint}")));
         Some(config)
     });
-    let found = Source::find(args.operand(0).unwrap_or("."), paths.as_ref(), config.as_ref());
+    let found = Source::find(args.operand(0).unwrap_or("."), Some("".as_ref()), paths.as_ref(), config.as_ref());
     let (blueprint, source) = match found.and_then(|source| Ok((source.load()?, source))) {
         Err(error) if args.has(&JSON) => {
             out::json(&Verdict { error: Some(error.to_string()), errors: 1, ..Verdict::default() })?;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{self, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -29,7 +29,7 @@ const CREDENTIAL_STORES: [&str; 14] = [
     ".config/gcloud",
 ];
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Paths {
     /// `~/.leviath`.
     pub root: PathBuf,
@@ -37,8 +37,15 @@ pub struct Paths {
     pub runs: PathBuf,
 }
 
+/// A file's inode, size and time of change.
+pub type Stamp = (u64, u64, i64, i64);
+
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
+fn key_files() -> impl Iterator<Item = PathBuf> {
+    providers::key_variables().filter_map(|name| variable(&format!("{name}_FILE"))).map(PathBuf::from)
 }
 
 impl Paths {
@@ -62,17 +69,24 @@ impl Paths {
         })
     }
 
+    pub fn daemon_socket(&self) -> PathBuf {
+        self.root.join("control.sock")
+    }
+
     /// What no tool may read or write, wherever the workdir is.
     pub fn protected(&self) -> Vec<PathBuf> {
-        let key_files = providers::key_variables().filter_map(|name| variable(&format!("{name}_FILE")));
         let own = [&self.root, &self.config, &self.runs].map(PathBuf::clone);
         let credentials =
             variable("HOME").into_iter().flat_map(|home| CREDENTIAL_STORES.map(|name| Path::new(&home).join(name)));
-        own.into_iter()
-            .chain(credentials)
-            .chain(key_files.map(PathBuf::from))
-            .map(|path| path.canonicalize().unwrap_or(path))
-            .collect()
+        own.into_iter().chain(credentials).chain(key_files()).map(|path| path.canonicalize().unwrap_or(path)).collect()
+    }
+
+    /// What changes whenever [`load_config`](Self::load_config) would read something else. `None` for a file that is missing.
+    pub fn config_stamps(&self) -> Vec<Option<Stamp>> {
+        let stamp = |path: PathBuf| {
+            fs::metadata(path).ok().map(|file| (file.ino(), file.len(), file.mtime(), file.mtime_nsec()))
+        };
+        [self.config.clone()].into_iter().chain(key_files()).map(stamp).collect()
     }
 
     /// The config file, if there is one, laid over the environment.
@@ -93,6 +107,10 @@ impl Paths {
         let environment = |name: &str| variable(name).or_else(|| keys.get(name).cloned());
         let mut config = Config::parse(&source, &environment)
             .map_err(|problem| Error::setup(problem.in_file(self.config.display())).fix(problem.fix))?;
+
+        // Not from wherever this process happens to be, which for the daemon means nothing.
+        let beside_config = |path: &String| self.config.with_file_name("").join(path).to_string_lossy().into_owned();
+        config.agent_paths = config.agent_paths.iter().map(beside_config).collect();
 
         let is_open =
             fs::metadata(&self.config).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o077 != 0);

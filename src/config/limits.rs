@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::document::{Parsed, Table};
+use crate::document::{Named, Node, Parsed, Read, Remark, Table};
 use crate::policy::WriteLimits;
 
 /// What a run may use before it pauses.
@@ -43,11 +43,42 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
     Some(duration.min(CENTURY))
 }
 
+/// How many of something may be under way at once: at least one.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cap(pub usize);
+
+impl Read for Cap {
+    fn read(node: &Node) -> Parsed<Self> {
+        let cap: usize = node.read()?;
+        if cap == 0 {
+            node.remark(Remark::NoEffect, "0 is read as 1", "use 1 or more");
+        }
+        Ok(Self(cap.max(1)))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Caps {
+    pub per_model: Cap,
+    pub by_model: Named<Cap>,
+    pub by_provider: Named<Cap>,
+    pub commands: Cap,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Limits {
     pub budget: Budget,
     /// For a stage that sets none.
     pub max_iterations: Option<usize>,
+    pub caps: Caps,
+    /// In one tree.
+    pub max_agents_per_run: Option<usize>,
+    /// 0 is never.
+    pub failures_before_open: usize,
+    pub circuit_cooldown: Duration,
+    /// How long a run waits for a provider that is out of service before it pauses.
+    pub stall_timeout: Option<Duration>,
+    pub finished_retention: Duration,
     pub writes: WriteLimits,
     pub stream: bool,
     /// How long a stream may go without model output. Unset: a third of the request's timeout.
@@ -68,14 +99,17 @@ impl Limits {
             let duration = parse_duration(&node.read::<String>()?);
             duration.ok_or_else(|| node.problem("not a duration", "write it like \"90s\", \"15m\" or \"2h\""))
         });
-        // These bound many runs at once, or scripts and servers, so one foreground run always keeps to them.
-        const UNREACHED: &str = "max_concurrent_inferences max_concurrent_tools max_agents_per_run \
-            provider_failures_before_open provider_circuit_cooldown_secs stall_timeout_secs finished_retention_secs \
-            mcp_idle_disconnect_secs script_http_timeout_secs script_http_max_per_host dead_cycles_before_relief \
-            wedge_timeout_secs";
-        UNREACHED.split(' ').try_for_each(|key| table.check::<usize>(key))?;
-        table.check::<crate::document::Named<usize>>("max_concurrent_inferences_by_model")?;
-        table.check::<crate::document::Named<usize>>("max_concurrent_inferences_by_provider")?;
+        // These bound scripts and MCP servers, or tune Leviath's own scheduler.
+        const UNREACHED: [&str; 5] = [
+            "mcp_idle_disconnect_secs",
+            "script_http_timeout_secs",
+            "script_http_max_per_host",
+            "dead_cycles_before_relief",
+            "wedge_timeout_secs",
+        ];
+        UNREACHED.iter().try_for_each(|key| table.check::<usize>(key))?;
+        let or_seconds =
+            |key, default: usize| table.or::<usize>(key, default).map(|secs| Duration::from_secs(secs as u64));
         Ok(Self {
             budget: Budget {
                 max_cost_usd: table.get("max_cost_usd")?.filter(|&usd: &f64| usd != 0.0),
@@ -84,6 +118,17 @@ impl Limits {
                 max_time_ms: max_time.transpose()?.map(|time| time.as_millis() as u64).filter(|&ms| ms > 0),
             },
             max_iterations: Some(table.or("default_max_iterations", 50usize)?).filter(|&cap| cap > 0),
+            caps: Caps {
+                per_model: table.or::<Cap>("max_concurrent_inferences", Cap(8))?,
+                by_model: table.or_default("max_concurrent_inferences_by_model")?,
+                by_provider: table.or_default("max_concurrent_inferences_by_provider")?,
+                commands: table.or::<Cap>("max_concurrent_tools", Cap(8))?,
+            },
+            max_agents_per_run: table.get("max_agents_per_run")?.filter(|&max| max > 0),
+            failures_before_open: table.or("provider_failures_before_open", 3usize)?,
+            circuit_cooldown: or_seconds("provider_circuit_cooldown_secs", 300)?,
+            stall_timeout: Some(or_seconds("stall_timeout_secs", 60)?).filter(|timeout| !timeout.is_zero()),
+            finished_retention: or_seconds("finished_retention_secs", 300)?,
             writes: WriteLimits {
                 per_call: table.get("max_tool_call_write_bytes")?,
                 per_run: table.get("max_run_write_bytes")?,

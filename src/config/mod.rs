@@ -7,8 +7,8 @@ pub mod install;
 mod limits;
 mod providers;
 
-pub use limits::{Budget, Limits, parse_duration};
-pub use providers::{Capabilities, Dialect, Provider};
+pub use limits::{Budget, Cap, Caps, Limits, parse_duration};
+pub use providers::{Capabilities, Dialect, Provider, RateLimit};
 
 use crate::blueprint::{Nudge, Sandbox};
 use crate::document::{Document, Named, Parsed, Problem, Remark, Table};
@@ -41,6 +41,8 @@ pub struct Config {
     pub security: Security,
     /// The largest artifact that is copied into the run.
     pub max_part_bytes: usize,
+    /// Of the daemon's log. 0 is no limit.
+    pub max_log_bytes: usize,
     pub mcp_servers: Vec<String>,
     /// Keys that have no effect, or an old name.
     pub warnings: Vec<Problem>,
@@ -119,6 +121,7 @@ impl Config {
                 })
             })?,
             security: section(&root, "security", |security| parse_security(&root, security))?,
+            max_log_bytes: section(&root, "observability", |table| table.or("log_file_max_bytes", 5usize << 20))?,
             max_part_bytes: section(&root, "mime", |mime| {
                 let inert = [
                     "inline_text_bytes",
@@ -141,6 +144,11 @@ impl Config {
 
     pub fn provider(&self, name: &str) -> Option<&Provider> {
         self.providers.iter().find(|provider| provider.name == name)
+    }
+
+    /// [`warnings`](Self::warnings) as lines for a person.
+    pub fn complaints(&self, file: &std::path::Path) -> impl Iterator<Item = String> {
+        self.warnings.iter().map(move |problem| format!("{}; {}", problem.in_file(file.display()), problem.fix))
     }
 
     /// Strikes the providers' keys, and the credentials among their headers, from text.
@@ -223,7 +231,7 @@ fn parse_security(root: &Table, security: &Table) -> Parsed<Security> {
 /// Keys of the format that nothing here acts on. One that would change a run says so; one that
 /// belongs to a command or platform that is absent changes nothing either way.
 fn note_unused(root: &Table) -> Parsed<()> {
-    root.no_effect(&["rate_limits", "mime_types"], NOT_YET);
+    root.no_effect(&["mime_types"], NOT_YET);
     if root.get("load_dotenv")? == Some(true) {
         root.no_effect(&["load_dotenv"], NOT_YET);
     }

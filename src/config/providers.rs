@@ -32,8 +32,26 @@ pub struct Provider {
     /// The ids that the user says are all it has.
     pub serves: Vec<String>,
     pub retention: Option<String>,
+    pub rate_limit: Option<RateLimit>,
     /// A local preset that the user has not asked for. Only `--model` reaches it.
     pub dormant: bool,
+}
+
+/// Over any 60 seconds. 0 is no limit.
+#[derive(Clone, Copy, Debug)]
+pub struct RateLimit {
+    pub requests: usize,
+    pub tokens: usize,
+}
+
+impl Read for RateLimit {
+    fn read(node: &Node) -> Parsed<Self> {
+        let table = node.table()?;
+        table.report_rest(Self {
+            requests: table.need("requests_per_minute")?,
+            tokens: table.need("tokens_per_minute")?,
+        })
+    }
 }
 
 impl Provider {
@@ -129,6 +147,13 @@ pub(super) fn parse(config: &mut Config, root: &Table, table: &Table, environmen
         }
         config.order = keyed;
     }
+    for entry in root.find("rate_limits").map_or(Ok(Vec::new()), |node| node.entries())? {
+        match providers.iter_mut().find(|provider| provider.name == entry.name) {
+            Some(provider) => provider.rate_limit = Some(entry.read()?),
+            None if is_built_in(entry.name) => {}
+            None => entry.no_effect("since there is no such provider"),
+        }
+    }
     config.providers = providers;
 
     let own_prefix = format!("{}/", config.default_provider.as_deref().unwrap_or("anthropic"));
@@ -184,6 +209,7 @@ impl Read for Provider {
             models: table.or_default("models")?,
             serves: table.or_default("serves")?,
             retention: table.get("retention")?,
+            rate_limit: table.get("rate_limit")?,
             dormant: false,
         };
         if dialect == Dialect::Script {
@@ -192,7 +218,6 @@ impl Read for Provider {
         if let Some(url) = table.find("base_url").filter(|_| !provider.base_url.starts_with("http")) {
             return Err(url.problem("not an http or https address", "write it like \"http://localhost:8000/v1\""));
         }
-        table.no_effect(&["rate_limit"], super::NOT_YET);
         table.check::<String>("zero_retention_request")?;
         table.refuse_rest(provider)
     }

@@ -63,6 +63,8 @@ pub struct Request {
     /// Whether a later request is likely to begin with these messages.
     pub cache_messages: bool,
     pub timeout_secs: Option<usize>,
+    /// If this fails the run pauses, so a provider that is about to come back is worth waiting for.
+    pub is_last_resort: bool,
 }
 
 impl Request {
@@ -82,6 +84,7 @@ impl Request {
             stream: false,
             cache_messages: false,
             timeout_secs: None,
+            is_last_resort: false,
             model,
         }
     }

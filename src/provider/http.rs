@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ureq::http::{Response, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::{Agent, Body, RequestBuilder};
+use ureq::{Agent, Body, RequestBuilder, SendBody};
 
 use super::codec::{Decoder, Progress};
 use super::{classify, sse};
@@ -55,7 +55,7 @@ pub fn agent(provider: &Provider) -> Agent {
         .user_agent(concat!("lev/", env!("CARGO_PKG_VERSION")))
         .timeout_connect(Some(CONNECT_TIMEOUT))
         .input_buffer_size(16 << 10)
-        .output_buffer_size(64 << 10);
+        .output_buffer_size(16 << 10);
     let host = host(provider);
     if host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback()) {
         config = config.proxy(None);
@@ -95,12 +95,12 @@ pub fn get(provider: &Provider, path: &str) -> Result<Vec<u8>, Failure> {
     response.body_mut().with_config().limit(MAX_BODY_BYTES).read_to_vec().map_err(|error| transport(provider, error))
 }
 
-/// Sends `body` and feeds the reply to `decoder` until it is whole.
+/// Sends what `encode` makes, and feeds the reply to `decoder` until it is whole.
 pub fn post(
     agent: &Agent,
     provider: &Provider,
     path: &str,
-    body: &[u8],
+    encode: &dyn Fn() -> Vec<u8>,
     timeouts: Timeouts,
     decoder: &mut dyn Decoder,
 ) -> Result<(), Failure> {
@@ -109,7 +109,9 @@ pub fn post(
         let request = authorised(agent.post(&url), provider).content_type("application/json").config();
         let request = request.timeout_per_read(Some(timeouts.idle)).timeout_per_write(Some(timeouts.idle));
         let request = request.timeout_recv_response(Some(timeouts.total)).timeout_recv_body(Some(timeouts.total));
-        let response = request.build().send(body).map_err(|error| transport(provider, error))?;
+        let body = Sent(io::Cursor::new(encode()));
+        let request = request.build().header("content-length", body.0.get_ref().len());
+        let response = request.send(SendBody::from_owned_reader(body)).map_err(|error| transport(provider, error))?;
         if let Some(target) = same_origin_redirect(&url, &response) {
             url = target;
             continue;
@@ -122,6 +124,19 @@ pub fn post(
         return stream(body, provider, begun, timeouts, decoder);
     }
     Err(Failure::new(Cause::Rejected, format!("{} redirects without end", host(provider))))
+}
+
+/// A request body that is freed with its last byte. Held through the wait for the reply, it would double a run's context.
+struct Sent(io::Cursor<Vec<u8>>);
+
+impl Read for Sent {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        if self.0.position() == self.0.get_ref().len() as u64 {
+            self.0 = io::Cursor::default();
+        }
+        Ok(length)
+    }
 }
 
 fn same_origin_redirect(url: &str, response: &Response<Body>) -> Option<String> {

@@ -4,6 +4,7 @@ mod cache;
 mod chat;
 mod classify;
 mod codec;
+mod gate;
 mod http;
 mod listing;
 mod messages;
@@ -15,6 +16,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use codec::{Decoder, Outgoing, Quirks};
+pub use gate::Down;
 
 use crate::config::{self, Capabilities, Config, Dialect};
 use crate::document::Named;
@@ -28,12 +30,16 @@ pub trait Provider: Send + Sync {
     fn infer(&self, request: &Request) -> Result<Reply, Failure>;
 }
 
+type Listing = Arc<Named<Capabilities>>;
+
 /// The providers of one world, and what has been learned about them.
 pub struct Providers {
     config: Arc<Config>,
     redactor: Redactor,
     registered: HashMap<String, Arc<dyn Provider>>,
-    listings: Mutex<HashMap<String, Option<Arc<Named<Capabilities>>>>>,
+    /// Each with the time when it goes stale.
+    listings: Mutex<HashMap<String, (Option<Listing>, Instant)>>,
+    gates: Mutex<HashMap<String, gate::Gate>>,
     /// By `provider/model`.
     quirks: Mutex<HashMap<String, Quirks>>,
 }
@@ -47,34 +53,88 @@ pub struct Retrying<'a> {
 
 impl Providers {
     pub fn new(config: Arc<Config>, registered: HashMap<String, Arc<dyn Provider>>) -> Self {
-        Self { redactor: config.redactor(), config, registered, listings: Mutex::default(), quirks: Mutex::default() }
+        Self {
+            redactor: config.redactor(),
+            config,
+            registered,
+            listings: Mutex::default(),
+            gates: Mutex::default(),
+            quirks: Mutex::default(),
+        }
     }
 
-    /// What `provider` says it serves. It is asked once.
-    pub fn listing(&self, provider: &config::Provider) -> Option<Arc<Named<Capabilities>>> {
+    /// What `provider` says it serves. An answer is kept for ten minutes, and the lack of one for ten seconds.
+    pub fn listing(&self, provider: &config::Provider) -> Option<Listing> {
         let ask = || {
             let body =
                 http::get(provider, "/models").inspect_err(|failure| log::debug!("no model list: {}", failure.message));
             listing::parse(&body.ok()?).map(Arc::new)
         };
-        lock(&self.listings).entry(provider.name.clone()).or_insert_with(ask).clone()
+        let mut listings = lock(&self.listings);
+        listings.retain(|_, (_, stale_at)| *stale_at > Instant::now());
+        let dated = |listing: Option<Listing>| {
+            (listing.clone(), Instant::now() + Duration::from_secs(if listing.is_some() { 600 } else { 10 }))
+        };
+        listings.entry(provider.name.clone()).or_insert_with(|| dated(ask())).0.clone()
     }
 
-    pub(crate) fn session<'a>(&'a self, interrupt: &'a Interrupt) -> Session<'a> {
-        Session { providers: self, interrupt, connections: HashMap::new() }
+    fn gate<T>(&self, provider: &str, action: impl FnOnce(&mut gate::Gate) -> T) -> T {
+        action(lock(&self.gates).entry(provider.to_owned()).or_default())
+    }
+
+    /// The providers that are out of service.
+    pub fn down(&self) -> Vec<Down> {
+        lock(&self.gates).iter().filter_map(|(name, gate)| gate.down(name, Instant::now())).collect()
+    }
+
+    /// Gives every provider a new chance.
+    pub fn forgive(&self) {
+        lock(&self.gates).values_mut().for_each(gate::Gate::succeeded);
+    }
+
+    pub(crate) fn session<'a>(&'a self, interrupt: &'a Interrupt, connections: &'a mut Connections) -> Session<'a> {
+        Session { providers: self, interrupt, connections }
     }
 }
 
-/// One thread's connections, which its run's interrupt closes.
+/// One thread's connections by address, which its run's interrupt closes.
+pub(crate) type Connections = HashMap<String, ureq::Agent>;
+
 pub(crate) struct Session<'a> {
     providers: &'a Providers,
     interrupt: &'a Interrupt,
-    connections: HashMap<String, ureq::Agent>,
+    connections: &'a mut Connections,
 }
 
 impl Session<'_> {
-    /// Tries again, within bounds, while the failure is one that may pass.
+    /// Calls the model, unless its provider has failed so often that it is left alone for a while.
     pub fn infer(&mut self, request: &Request, on_retry: &dyn Fn(Retrying)) -> Result<Reply, Failure> {
+        let (providers, name) = (self.providers, &request.model.provider);
+        let limits = &providers.config.limits;
+        let mut patience =
+            if request.is_last_resort { limits.stall_timeout.unwrap_or(Duration::MAX) } else { Duration::ZERO };
+        while let Some((failure, delay)) = providers.gate(name, |gate| gate.admit(Instant::now())) {
+            if delay > patience {
+                return Err(failure);
+            }
+            on_retry(Retrying { attempt: 0, delay, failure: &failure });
+            if !self.interrupt.sleep(delay) {
+                return Err(failure);
+            }
+            patience -= delay;
+        }
+        let result = self.infer_with_retries(request, on_retry);
+        match &result {
+            Ok(_) => providers.gate(name, gate::Gate::succeeded),
+            // Our own interrupt says nothing about the provider.
+            Err(_) if self.interrupt.has_fired() => {}
+            Err(failure) => providers.gate(name, |gate| gate.failed(failure, limits, Instant::now())),
+        }
+        result
+    }
+
+    /// Tries again, within bounds, while the failure is one that may pass.
+    fn infer_with_retries(&mut self, request: &Request, on_retry: &dyn Fn(Retrying)) -> Result<Reply, Failure> {
         let (limits, mut waited) = (&self.providers.config.limits, Duration::ZERO);
         let mut attempt = 0;
         loop {
@@ -94,6 +154,14 @@ impl Session<'_> {
     }
 
     pub fn infer_once(&mut self, request: &Request) -> Result<Reply, Failure> {
+        let name = &request.model.provider;
+        if let Some(limit) = self.providers.config.provider(name).and_then(|provider| provider.rate_limit)
+            && !self
+                .interrupt
+                .sleep(self.providers.gate(name, |gate| gate.reserve(limit, request.tokens(), Instant::now())))
+        {
+            return Err(Failure::new(Cause::Dropped, "the run was stopped"));
+        }
         let begun = Instant::now();
         let result = match self.providers.registered.get(&request.model.provider) {
             Some(provider) => provider.infer(request),
@@ -111,7 +179,7 @@ impl Session<'_> {
         let provider = config.provider(name).filter(|provider| provider.is_usable());
         let provider =
             provider.ok_or_else(|| Failure::new(Cause::Missing, format!("provider `{name}` is not set up")))?;
-        let agent = self.connections.entry(name.clone()).or_insert_with(|| http::agent(provider)).clone();
+        let agent = self.connections.entry(provider.base_url.clone()).or_insert_with(|| http::agent(provider)).clone();
         let total =
             Duration::from_secs(request.timeout_secs.unwrap_or(config.request_timeout_secs).min(1 << 30) as u64);
         let idle = config.limits.stream_idle_timeout.unwrap_or(total.min(total / 3 + Duration::from_secs(10)));
@@ -121,11 +189,11 @@ impl Session<'_> {
         loop {
             let quirks = lock(&self.providers.quirks).get(&route).copied().unwrap_or_default();
             let outgoing = Outgoing { request, provider, quirks, cache_for_an_hour: config.cache_for_an_hour };
-            let (path, body, mut decoder): (_, _, Box<dyn Decoder>) = match provider.dialect {
-                Dialect::Messages => ("/messages", messages::encode(&outgoing), Box::<messages::Decoder>::default()),
-                _ => ("/chat/completions", chat::encode(&outgoing), Box::<chat::Decoder>::default()),
+            let (path, encode, mut decoder): (_, fn(&Outgoing) -> _, Box<dyn Decoder>) = match provider.dialect {
+                Dialect::Messages => ("/messages", messages::encode, Box::<messages::Decoder>::default()),
+                _ => ("/chat/completions", chat::encode, Box::<chat::Decoder>::default()),
             };
-            match http::post(&agent, provider, path, &body, timeouts, &mut *decoder) {
+            match http::post(&agent, provider, path, &|| encode(&outgoing), timeouts, &mut *decoder) {
                 Ok(()) => return Ok(decoder.reply(route)),
                 Err(failure) if failure.cause == Cause::Rejected && quirks.after(&failure.message) != quirks => {
                     lock(&self.providers.quirks).insert(route.clone(), quirks.after(&failure.message));

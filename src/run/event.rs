@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::view::WaitingOn;
 use super::{Interaction, Millis, Output, Plan, Record, State, Status, Stop, request};
@@ -11,7 +11,7 @@ use crate::text;
 
 const SUMMARY_CHARS: usize = 200;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Event {
     #[serde(flatten)]
     pub kind: EventKind,
@@ -21,7 +21,7 @@ pub struct Event {
     pub at: u64,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum EventKind {
     AgentSpawned {
@@ -115,13 +115,16 @@ pub fn of(record: &Record, state: &State, plan: Option<&Plan>) -> Vec<EventKind>
         stage: state.stage_name().to_owned(),
         iteration: state.turns,
         tool_calls: state.tool_calls,
-        accepts_messages: state.start.stages.get(state.visit.stage).is_some_and(|stage| stage.accepts_messages),
+        accepts_messages: state.accepts_messages(),
         wait_reason: WaitingOn::of(state),
         title: state.title.clone().and_then(Result::ok),
     };
     match record {
         Record::Started(start) => {
-            vec![EventKind::AgentSpawned { parent_id: None, blueprint: start.agent_name.clone() }]
+            vec![EventKind::AgentSpawned {
+                parent_id: start.ancestors.last().cloned(),
+                blueprint: start.agent_name.clone(),
+            }]
         }
         Record::Entered { stage } => {
             let from = state.visit.came_from.and_then(|from| state.start.stages.get(from));
@@ -134,6 +137,7 @@ pub fn of(record: &Record, state: &State, plan: Option<&Plan>) -> Vec<EventKind>
             transition.into_iter().chain([status()]).collect()
         }
         Record::Resumed => vec![status()],
+        Record::Phase(_) if state.waits_for_children() => vec![status()],
         Record::Replied { .. } => {
             let window = plan.map(|plan| request::Window::of(state, plan));
             let context =
@@ -142,12 +146,11 @@ pub fn of(record: &Record, state: &State, plan: Option<&Plan>) -> Vec<EventKind>
         }
         Record::Stopped(stop) => {
             let request = state.open_interaction().filter(|_| *stop == Stop::NeedsPerson).cloned();
-            let completed =
-                (stop.is_final() || matches!(stop, Stop::Cancelled(_))).then(|| EventKind::AgentCompleted {
-                    status: state.status(),
-                    result: super::view::error(state),
-                    final_output: state.output.clone(),
-                });
+            let completed = stop.is_end().then(|| EventKind::AgentCompleted {
+                status: state.status(),
+                result: super::view::error(state),
+                final_output: state.output.clone(),
+            });
             [status()]
                 .into_iter()
                 .chain(request.map(|request| EventKind::InteractionNeeded { request }))
@@ -201,7 +204,7 @@ pub fn of(record: &Record, state: &State, plan: Option<&Plan>) -> Vec<EventKind>
 }
 
 /// The call `back` places before the current one, with an id that no other call of any run has.
-fn call_at(state: &State, back: usize) -> Option<(&ToolCall, String)> {
+pub(super) fn call_at(state: &State, back: usize) -> Option<(&ToolCall, String)> {
     let batch = state.batch.as_ref()?;
     let (calls, index) = (batch.turn.calls(), batch.finished.checked_sub(back)?);
     let ordinal = state.tool_calls as usize - calls.len() + index + 1;
@@ -214,8 +217,8 @@ fn opening(result: &Entry) -> String {
 
 fn main_argument(call: &ToolCall) -> String {
     let arguments = call.parsed_arguments();
-    let named =
-        ["command", "path", "paths", "region", "pattern", "item", "prompt", "title"].map(|name| &arguments[name]);
+    let named = ["command", "path", "paths", "region", "pattern", "item", "prompt", "title", "blueprint", "agent_id"]
+        .map(|name| &arguments[name]);
     let words = named.iter().flat_map(|value| value.as_array().map_or(std::slice::from_ref(*value), Vec::as_slice));
     text::one_line(&words.filter_map(|word| word.as_str()).collect::<Vec<_>>().join(" "), SUMMARY_CHARS)
 }

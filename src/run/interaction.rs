@@ -65,7 +65,9 @@ impl Interaction {
     pub(super) fn new(kind: InteractionKind, prompt: impl Into<String>) -> Self {
         let options: &[&str] = match kind {
             InteractionKind::Confirm => &["Yes", "No"],
-            InteractionKind::ToolApproval => &["Allow once", "Allow for this stage", "Allow for this run", "Deny"],
+            InteractionKind::ToolApproval => {
+                &["Allow once", "Allow for this stage", "Allow for this run", "Deny", "Deny with feedback"]
+            }
             _ => &[],
         };
         Self {

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use super::{Start, State, Terms};
+use crate::blueprint::graph::Way;
 use crate::blueprint::layout::{self, Layouts};
 use crate::blueprint::{Blueprint, Condition, Edge, OutputSpec, Schema, Stage};
 use crate::config::{Budget, Config};
@@ -19,7 +20,7 @@ const NUDGE: &str = "You have not used a tool in this stage. Use your tools to d
 const BATCH_HINT: &str = "When tool calls do not depend on each other's results, make them all in one reply.";
 
 pub struct Plan {
-    pub blueprint: Blueprint,
+    pub blueprint: Arc<Blueprint>,
     pub models: Vec<Arc<Model>>,
     pub budget: Budget,
     pub safe_commands: SafeCommands,
@@ -48,7 +49,7 @@ pub(super) struct StagePlan {
 }
 
 impl Plan {
-    pub fn new(blueprint: Blueprint, start: &Start, terms: &Terms, config: &Config) -> Result<Self> {
+    pub fn new(blueprint: Arc<Blueprint>, start: &Start, terms: &Terms, config: &Config) -> Result<Self> {
         let request = &start.output_request;
         let schema = request.schema.clone().map(Schema::compile).transpose();
         let requested = OutputSpec {
@@ -68,6 +69,10 @@ impl Plan {
             planned.layout = layouts.of_stage(index);
             planned.check_fit(stage, windows[index])?;
         }
+        // A stage that only workers enter is theirs to answer for.
+        let reached = blueprint.reachable(start.entry, |way| !matches!(way, Way::Worker));
+        let own_stages =
+            || blueprint.stages.iter().zip(&reached).filter(|(_, reached)| **reached).map(|(stage, _)| stage);
         let plan = Self {
             models: start.models.iter().map(|model| Arc::new(config.refine(model.clone()))).collect(),
             budget: terms.budget.or(config.limits.budget),
@@ -76,7 +81,8 @@ impl Plan {
             stages,
             stream: config.limits.stream,
             write_limits: config.limits.writes,
-            owes_output: requested.schema.is_some() || blueprint.stages.iter().any(|stage| stage.require_output),
+            owes_output: own_stages()
+                .any(|stage| stage.require_output || requested.schema.is_some() && stage.grants(Tool::SubmitOutput)),
             notify_spend_usd: config.limits.notify_spend_usd.clone(),
             blueprint,
         };
@@ -152,12 +158,16 @@ impl StagePlan {
         };
 
         let mut instructions = stage.system_prompt.clone();
+        if let Some(fan_out) = &stage.fan_out {
+            instructions +=
+                &format!("\n\n{}\nEnd this stage by calling fan_out with the work items.", fan_out.split_prompt);
+        }
         if stage.require_output {
             instructions =
                 format!("{instructions}\n\nEnd this stage by calling submit_output with the final answer.\n{shape}");
         }
         let nudge = stage.nudge.or(&blueprint.nudge).or(&config.nudge);
-        let nudges = nudge.enabled.unwrap_or(stage.points.is_empty()) && !tools.is_empty();
+        let nudges = nudge.enabled.unwrap_or(stage.points.is_empty() && stage.fan_out.is_none()) && !tools.is_empty();
         let required: Vec<&str> =
             blueprint.layout_of(stage).iter().filter(|region| region.required).map(|region| region.name()).collect();
         let reminder = nudge
@@ -174,10 +184,14 @@ impl StagePlan {
             } else {
                 format!("[Stage instructions: {}]", instructions.trim())
             },
-            hint: (batches && tools.iter().any(|tool| *tool != Tool::SubmitOutput)).then_some(BATCH_HINT),
+            hint: (batches && tools.iter().any(|tool| tool.group().is_some())).then_some(BATCH_HINT),
             definitions: tools.iter().map(define).collect(),
             permissions: Tool::all().map(permission).collect(),
-            max_iterations: stage.max_iterations.filter(|&cap| cap > 0).or(config.limits.max_iterations),
+            // A fan-out stage has reminders of its own, and keeps the user's cap only so that it cannot go on for ever.
+            max_iterations: match stage.max_iterations.filter(|&cap| cap > 0) {
+                Some(own) if stage.fan_out.is_some() => config.limits.max_iterations.map(|users| users.max(own)),
+                own => own.or(config.limits.max_iterations),
+            },
             nudge: (reminder, if nudges { nudge.max.unwrap_or(3) } else { 0 }),
             tools,
             output,

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Interaction};
+use super::{Answer, FanOut, Interaction, Message};
 use crate::config::Budget;
 use crate::context::Change;
 use crate::document::words;
@@ -46,6 +46,19 @@ pub enum Record {
     Answered(Answer),
     /// The answer has been acted on.
     Settled,
+    Messaged(Message),
+    /// The oldest queued message is put into the context.
+    Delivered,
+    /// A child's id, before the child exists. During a fan-out it is the next item's worker.
+    ChildPlanned(String),
+    /// That child could not start.
+    ChildDropped(String),
+    FannedOut(Box<FanOut>),
+    /// With as much of the worker's answer as the report has room for.
+    WorkerEnded {
+        run_id: String,
+        result: Result<String, String>,
+    },
     Submitted(Box<Output>),
     Titled(Result<String, String>),
     Noted(Note),
@@ -72,7 +85,12 @@ pub struct Start {
     pub titlers: Vec<usize>,
     pub model_override: Option<String>,
     pub output_request: OutputRequest,
+    /// The runs above this one, the root first.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ancestors: Vec<String>,
     pub max_child_depth: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub skips_seed_commands: bool,
     pub can_modify_files: bool,
     /// A digest of what the caller asked for, to notice a run key that is reused for something else.
     pub fingerprint: String,
@@ -109,6 +127,8 @@ pub struct Terms {
     pub refuse_questions: bool,
     /// A run that finishes with a degradation counts as stopped short.
     pub strict: bool,
+    /// It belongs to the daemon, which takes it up again after a restart.
+    pub detached: bool,
 }
 
 words! {
@@ -127,6 +147,9 @@ pub enum Stop {
     Complete,
     Failed(String),
     Cancelled(String),
+    /// A run above it was cancelled. Resuming that one resumes this one too.
+    CancelledFromAbove,
+    Paused,
     Limit(Limit),
     NeedsPerson,
     /// No candidate model can be called.
@@ -135,6 +158,11 @@ pub enum Stop {
 }
 
 impl Stop {
+    /// Whether the run is over, as far as a parent or a listing is concerned. A cancelled one can still be resumed.
+    pub fn is_end(&self) -> bool {
+        self.is_final() || matches!(self, Self::Cancelled(_) | Self::CancelledFromAbove)
+    }
+
     pub fn is_final(&self) -> bool {
         matches!(self, Self::Complete | Self::Failed(_))
     }
@@ -171,6 +199,15 @@ pub enum Phase {
     #[default]
     Working,
     Tools,
+    /// A sub-agent call, which may be one that waits for a child's end.
+    Delegating {
+        waits: bool,
+    },
+    FanningOut,
+    /// The end of all children, before the stage ends.
+    Joining {
+        outstanding: usize,
+    },
     Summarising(Summary),
     /// The stage's checkpoints.
     Reviewing {
@@ -268,6 +305,7 @@ pub enum Retry {
     MissingOutput,
     RefusedOutput,
     Gate,
+    Split,
 }
 
 /// A fact that later decisions, or the run's flags, depend on.
@@ -317,6 +355,15 @@ pub enum Note {
     Redirected,
     /// A person's edit replaces the text under review.
     Revised(String),
+    /// Content from the parent is to be summarised before the first call.
+    WantsSummary(String),
+    /// The workers are done, and with `fail_all` the stage may have failed by them.
+    Merged {
+        failure: Option<String>,
+    },
+    SplitDegraded,
+    /// All children have ended.
+    Joined,
     Stuck,
     StageFailed,
     IterationCapHit,

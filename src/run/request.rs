@@ -136,6 +136,7 @@ fn in_stage(state: &State, plan: &Plan, question: Option<&str>) -> Request {
         // Writing to the cache costs extra, and is wasted while every turn rewrites what comes before the messages.
         cache_messages: !(state.visit.churn > 0 && state.context.prefix_changed_since(state.seen)),
         timeout_secs: choice.timeout_secs,
+        is_last_resort: state.visit.outages.len() + 1 >= state.start.stages[state.visit.stage].models.len(),
         model,
     }
 }

@@ -1,9 +1,11 @@
-//! Runs seeded random blueprints against a seeded model, and crashes each run around every frame.
+//! Runs seeded random blueprints against a seeded model, and crashes each tree of runs around every frame.
 //!
 //! The state machine is the real one, and every frame goes through its stored form. Only the
-//! clock, the model and the tools are stand-ins.
+//! clock, the model, the tools and the host, which runs one child at a time, are stand-ins.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -30,7 +32,7 @@ fn blueprint(random: &mut Rng) -> String {
     for stage in 0..STAGES - 1 {
         toml += &format!(
             "[stages.s{stage}]\nmodel.models = ['a', 'b']\nmax_iterations = 5\nmax_revisits = 1\n\
-             available_tools = ['@builtin']\n{}\n[stages.s{stage}.transitions]\n\
+             available_tools = ['@builtin', 'fan_out', 'spawn_agent']\n{}\n[stages.s{stage}.transitions]\n\
              s{} = {{ transform = '{}', gate = {{ max_attempts = 1, {} }} }}\n",
             pick(&[
                 "",
@@ -82,6 +84,10 @@ impl Env for Machine {
     fn stamp(&self, _: &str) -> Stamp {
         Stamp { size: self.file.borrow().len() as u64, ..Stamp::default() }
     }
+
+    fn new_run_id(&self, _: &str) -> String {
+        format!("run-{:08}", self.now())
+    }
 }
 
 impl Machine {
@@ -101,8 +107,9 @@ impl Machine {
 fn reply(seed: u64, state: &State, request: &Request) -> Result<Reply, Failure> {
     let visits: usize = state.stages.iter().map(|stage| stage.visit_count).sum();
     let point = (state.totals.completion_tokens << 16) + (visits << 4) as u64 + state.model_index() as u64;
-    let mut random = Rng::with_seed(seed << 40 | point);
-    let turn = state.turns;
+    let salt = u64::from(crc32fast::hash(state.start.task.as_bytes()));
+    let mut random = Rng::with_seed((seed << 40 | point) ^ salt << 24);
+    let turn = format!("{salt:08x}.{}", state.turns);
     let call = |(index, kind): (usize, usize)| {
         let (name, arguments) = match kind {
             _ if state.visit.stage == STAGES - 1 => {
@@ -114,6 +121,11 @@ fn reply(seed: u64, state: &State, request: &Request) -> Result<Reply, Failure> 
             3 => ("todo_add", json!({ "region": "todo", "item": "x" })),
             4 => ("ask_user_confirm", json!({ "prompt": "sure?" })),
             5 => ("no_such_tool", Value::Null),
+            6 if index == 1 => ("spawn_agent", json!({ "blueprint": "kid", "task": turn, "wait": true })),
+            8 => {
+                let items = ["x", "y", "z"].map(|item| json!({ "id": format!("{turn}{item}") }));
+                ("fan_out", json!({ "agent": "kid", "items": items, "max_workers": 2 }))
+            }
             _ => ("read_file", json!({ "path": "f" })),
         };
         ToolCall::new(String::new(), name.to_owned(), &arguments.to_string())
@@ -124,7 +136,8 @@ fn reply(seed: u64, state: &State, request: &Request) -> Result<Reply, Failure> 
         (1 | 2, _) if request.model.id == "a" => return Err(Failure::new(Cause::ServerError, "down")),
         (3, _) => {}
         (4, _) => (reply.text, reply.finish) = ("cut".to_owned(), Finish::CutOff),
-        (5..22, Phase::Working) => {
+        (5, Phase::Working) => reply.turn.calls = vec![call((0, 8))],
+        (6..22, Phase::Working) => {
             reply.turn = Turn {
                 calls: (0..random.usize(1..4)).map(|_| random.usize(..8)).enumerate().map(call).collect(),
                 echo: None,
@@ -159,62 +172,85 @@ enum Crash {
 
 struct Simulation<'a> {
     seed: u64,
-    start: &'a Start,
-    plan: &'a Plan,
+    /// Of the root, and of any child.
+    kinds: &'a [(Start, Plan); 2],
     machine: Machine,
-    journal: Vec<String>,
+    journals: BTreeMap<String, Vec<String>>,
+    frames: usize,
 }
 
+const ROOT: &str = "root";
+
 impl Simulation<'_> {
-    fn reload(&self) -> State {
+    fn frames(&self, id: &str) -> impl Iterator<Item = (Millis, Vec<Record>)> {
+        self.journals.get(id).into_iter().flatten().map(|frame| serde_json::from_str(frame).unwrap())
+    }
+
+    fn reload(&self, id: &str) -> State {
         let mut state = State::default();
-        for frame in &self.journal {
-            let (at, records): (Millis, Vec<Record>) = serde_json::from_str(frame).unwrap();
-            records.iter().for_each(|record| state.apply(record, at));
-        }
+        self.frames(id).for_each(|(at, records)| records.iter().for_each(|record| state.apply(record, at)));
         state
     }
 
-    /// One process. It gives the final state, unless it crashes first.
-    fn process(&mut self, crash: Option<Crash>) -> Option<State> {
-        let mut state = self.reload();
+    /// One run in one process, which starts it if it does not exist. It gives the final state, unless it crashes first.
+    fn process(&mut self, id: &str, task: &str, crash: Option<Crash>) -> Option<State> {
+        let (mut state, (start, plan)) = (self.reload(id), &self.kinds[usize::from(id != ROOT)]);
         let mut is_new = true;
         while !state.stop.as_ref().is_some_and(Stop::is_final) {
-            let outcome = match if is_new { Step::Stopped } else { next(&state, self.plan) } {
+            let mut outside = None;
+            let outcome = match if is_new { Step::Stopped } else { next(&state, plan) } {
                 Step::Infer(request) => {
                     assert_well_formed(&request);
+                    let message = Message { text: "hurry".into(), region: None, id: Some("only".into()) };
+                    outside = (state.turns == 2 && state.message_ids.is_empty()).then_some(Record::Messaged(message));
                     Outcome::Inferred(Inference {
                         result: reply(self.seed, &state, &request),
                         elapsed: Duration::ZERO,
                         estimate: 0,
                     })
                 }
+                Step::Admit => Outcome::Admitted,
+                Step::Deliver => Outcome::Delivering,
                 Step::Run(job) => Outcome::Ran(self.machine.run(job)),
-                Step::Stopped => Outcome::Resumed(Terms::default()),
+                Step::Delegate(Delegation::Spawn { child, .. }) => Outcome::Delegated(ToolOutput::ok(
+                    self.process(&child.run_id, &child.task, crash)?.answer().unwrap_or_default(),
+                )),
+                Step::Supervise(mut workers) => {
+                    assert!(workers.len() <= 2);
+                    let ChildSpec { run_id, task, .. } = workers.pop().unwrap();
+                    let result = self.process(&run_id, &task, crash)?.answer().ok_or("it failed".to_owned());
+                    Outcome::WorkersEnded(vec![WorkerEnd { run_id, result, exists: true, sources: Vec::new() }])
+                }
+                Step::Stopped => {
+                    let answer =
+                        |open: &Interaction| open.accept(Answer::Choice(0)).unwrap_or(Answer::Text("go on".into()));
+                    outside = state.open_interaction().map(answer).map(Record::Answered);
+                    Outcome::Resumed(Terms::default())
+                }
                 step => panic!("{step:?} is not expected"),
             };
             is_new = false;
-            let decision = if self.journal.is_empty() {
-                let mut first = begin(&mut state, self.plan, &self.machine, self.start.clone(), Terms::default());
-                first.append(decide(
-                    &mut state,
-                    self.plan,
-                    &self.machine,
-                    Outcome::Seeded(vec![("task".into(), "work".into())]),
-                ));
+            let decision = if !self.journals.contains_key(id) {
+                let start = Start { run_id: id.into(), task: task.into(), ..start.clone() };
+                let mut first = begin(&mut state, plan, &self.machine, start, Terms::default());
+                let seed = Seeded { region: "task".into(), text: task.into(), origin: Origin::Own };
+                first.append(decide(&mut state, plan, &self.machine, Outcome::Seeded(vec![seed])));
                 first
-            } else if let Some(open) = state.open_interaction() {
-                let answer = open.accept(Answer::Choice(0)).unwrap_or(Answer::Text("go on".into()));
-                note(&mut state, None, self.machine.now(), [Record::Answered(answer)])
+            } else if let Some(record) = outside {
+                note(&mut state, None, self.machine.now(), [record])
             } else {
-                decide(&mut state, self.plan, &self.machine, outcome)
+                decide(&mut state, plan, &self.machine, outcome)
             };
-            let frame = self.journal.len();
-            assert!(frame < 2000, "the run does not end");
+            let frame = self.frames;
+            assert!(frame < 5000, "the run does not end");
             if crash == Some(Crash::Before(frame)) {
                 return None;
             }
-            self.journal.push(serde_json::to_string(&(decision.at, decision.records)).unwrap());
+            self.journals
+                .entry(id.into())
+                .or_default()
+                .push(serde_json::to_string(&(decision.at, decision.records)).unwrap());
+            self.frames += 1;
             if crash == Some(Crash::After(frame)) {
                 return None;
             }
@@ -222,17 +258,26 @@ impl Simulation<'_> {
         Some(state)
     }
 
-    fn path(&self) -> Vec<usize> {
-        let records =
-            self.journal.iter().flat_map(|frame| serde_json::from_str::<(Millis, Vec<Record>)>(frame).unwrap().1);
-        records.filter_map(|record| if let Record::Entered { stage } = record { Some(stage) } else { None }).collect()
+    /// All that must not depend on a crash, of a run and those below it.
+    fn facts(&self, id: &str) -> Vec<String> {
+        let (state, records) = (self.reload(id), self.frames(id).flat_map(|(_, records)| records));
+        let path: Vec<usize> = records
+            .filter_map(|record| if let Record::Entered { stage } = record { Some(stage) } else { None })
+            .collect();
+        let answer = state.output.as_ref().map(|output| &output.content);
+        let own = format!(
+            "{:?}",
+            (path, &state.stop, answer, state.turns, state.tool_calls, state.totals, &state.flags, state.inbox.len())
+        );
+        [own].into_iter().chain(state.children.iter().flat_map(|child| self.facts(child))).collect()
     }
 }
 
 #[test]
 fn a_crash_around_any_frame_changes_nothing() {
-    let (mut completed, mut crashes) = (0, 0);
-    let seeds = std::env::var("LEV_SIMULATION_SEEDS").map_or(16, |seeds| seeds.parse().unwrap());
+    let (mut completed, mut crashes, mut children) = (0, 0, 0);
+    let thorough = std::env::var("LEV_SIMULATION_SEEDS").ok().map(|seeds| seeds.parse().unwrap());
+    let seeds = thorough.unwrap_or(16);
     for seed in 0..seeds {
         let model = |id: &str| Model {
             provider: "p".into(),
@@ -250,35 +295,35 @@ fn a_crash_around_any_frame_changes_nothing() {
             models: vec![0, 1],
             accepts_messages: true,
         });
-        let start = Start { stages: stages.collect(), models: vec![model("a"), model("b")], ..Start::default() };
-        let blueprint = Blueprint::parse(&blueprint(&mut Rng::with_seed(seed))).unwrap();
-        let plan = Plan::new(blueprint, &start, &Terms::default(), &Config::parse("", &|_| None).unwrap()).unwrap();
-        let simulation =
-            || Simulation { seed, start: &start, plan: &plan, machine: Machine::default(), journal: Vec::new() };
-        let facts = |simulation: &Simulation, state: &State| {
-            let answer = state.output.as_ref().map(|output| output.content.clone());
-            (
-                simulation.path(),
-                state.stop.clone(),
-                answer,
-                state.turns,
-                state.tool_calls,
-                state.totals,
-                state.flags.clone(),
-            )
+        let start = Start {
+            stages: stages.collect(),
+            models: vec![model("a"), model("b")],
+            max_child_depth: 1,
+            ..Start::default()
         };
+        let blueprint = Arc::new(Blueprint::parse(&blueprint(&mut Rng::with_seed(seed))).unwrap());
+        let kinds = [start.clone(), Start { entry: STAGES - 2, ancestors: vec![ROOT.into()], ..start }].map(|start| {
+            let plan = Plan::new(blueprint.clone(), &start, &Terms::default(), &Config::parse("", &|_| None).unwrap());
+            (start, plan.unwrap())
+        });
+        let simulation =
+            || Simulation { seed, kinds: &kinds, machine: Machine::default(), journals: BTreeMap::new(), frames: 0 };
 
         let mut whole = simulation();
-        let end = whole.process(None).unwrap();
+        let end = whole.process(ROOT, "work", None).unwrap();
         let context = |state: &State| serde_json::to_string(&ContextView::of(state)).unwrap();
-        assert_eq!(context(&whole.reload()), context(&end), "seed {seed}");
+        assert_eq!(context(&whole.reload(ROOT)), context(&end), "seed {seed}");
         completed += usize::from(end.stop == Some(Stop::Complete));
+        children += end.children.len();
+        let facts = whole.facts(ROOT);
 
-        for crash in (0..whole.journal.len()).flat_map(|frame| [Crash::Before(frame), Crash::After(frame)]) {
+        // Every frame of a small tree, and a spread of those of a large one.
+        let stride = if thorough.is_some() { 1 } else { (whole.frames * whole.frames).div_ceil(3000) };
+        for crash in (0..whole.frames).step_by(stride).flat_map(|frame| [Crash::Before(frame), Crash::After(frame)]) {
             let mut crashed = simulation();
-            assert!(crashed.process(Some(crash)).is_none());
-            let resumed = crashed.process(None).unwrap();
-            assert_eq!(facts(&crashed, &resumed), facts(&whole, &end), "seed {seed}, {crash:?}");
+            assert!(crashed.process(ROOT, "work", Some(crash)).is_none());
+            crashed.process(ROOT, "work", None).unwrap();
+            assert_eq!((&crashed.facts(ROOT), crashed.journals.len()), (&facts, facts.len()), "seed {seed}, {crash:?}");
             assert_eq!(crashed.machine.file, whole.machine.file, "seed {seed}, {crash:?}");
             // A command that was recorded and not yet begun is never run, since nobody can know that.
             let (mut ran, meant) =
@@ -292,4 +337,5 @@ fn a_crash_around_any_frame_changes_nothing() {
         }
     }
     assert!(completed * 3 > seeds as usize && crashes > 40 * seeds, "{completed} runs completed, {crashes} crashes");
+    assert!(children * 2 > seeds as usize, "{children} children");
 }

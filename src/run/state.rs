@@ -3,17 +3,14 @@
 //! [`State::apply`] reads neither the blueprint nor the config, so a stored run looks the same to
 //! every later version, whatever that version would have decided.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::record::*;
-use super::{Answer, Interaction, Millis, StageLedger};
+use super::{Answer, FanOut, Flags, Interaction, Message, Millis, StageLedger};
 use crate::context::{CONVERSATION, Context, Entry, Moment, ToolCall, Volatility};
 use crate::json_text::JsonText;
 use crate::model::Totals;
-use crate::text;
 
 const MODIFIED_FILES_LISTED: usize = 200;
 
@@ -28,6 +25,11 @@ pub struct State {
     pub visit: Visit,
     pub batch: Option<Batch>,
     pub question: Option<Question>,
+    /// Messages that no model has been shown yet.
+    pub inbox: VecDeque<Message>,
+    pub message_ids: BTreeSet<String>,
+    pub children: Vec<String>,
+    pub fan: Option<Fan>,
     pub output: Option<Arc<Output>>,
     /// The newest text that a stage's model wrote.
     pub last_reply: Option<JsonText>,
@@ -60,6 +62,9 @@ pub struct State {
     pub(super) entered_since_output: BTreeSet<usize>,
     /// By file tools, where a limit on it is set.
     pub(super) bytes_written: usize,
+    /// The item ids of the latest fan-out.
+    pub(super) last_round: Vec<String>,
+    pub(super) wants_summary: BTreeSet<String>,
     /// Stage errors since a model last replied.
     pub(super) failures_in_a_row: usize,
 }
@@ -87,6 +92,9 @@ pub struct Visit {
     pub(super) modified: bool,
     pub(super) capped: bool,
     pub(super) stuck: bool,
+    /// How its fan-out went, once that is over.
+    pub(super) merged: Option<Result<(), String>>,
+    pub(super) joined: bool,
     pub(super) touched: BTreeSet<String>,
     pub(super) edits: BTreeMap<String, usize>,
     /// Regions not to summarise again: for this turn if it went well, for the visit if not.
@@ -123,45 +131,22 @@ impl Batch {
     }
 }
 
+/// A fan-out under way.
+#[derive(Clone, Debug)]
+pub struct Fan {
+    pub plan: FanOut,
+    /// How many items have been given a worker.
+    pub planned: usize,
+    /// From a worker's run id to its item.
+    pub running: BTreeMap<String, usize>,
+    /// Items and their results, in the order of their ends.
+    pub ended: Vec<(usize, Result<String, String>)>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Question {
     pub interaction: Interaction,
     pub answer: Option<Answer>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Flags {
-    pub modified_files: Vec<String>,
-    pub modified_file_count: usize,
-    pub required_regions_abandoned: Vec<String>,
-    pub max_iterations_hit: usize,
-    pub gates_forced: usize,
-    pub output_forced: usize,
-    pub replies_truncated: usize,
-    pub splits_degraded: usize,
-    pub searches_run: usize,
-    pub searches_empty: usize,
-    pub workspace_lost: bool,
-    pub produced_output: bool,
-    pub empty_output: bool,
-    pub no_output_tools: bool,
-}
-
-impl Flags {
-    /// Each way in which the run got to its end by giving something up.
-    pub fn degradations(&self) -> Vec<String> {
-        let counted = [
-            (self.max_iterations_hit, "stage", "ran out of iterations"),
-            (self.gates_forced, "gate", "gave way unmet"),
-            (self.output_forced, "stage", "ended without submitting a required output"),
-            (self.replies_truncated, "stage", "ended on a reply that the output limit cut off"),
-        ];
-        let counted = counted.into_iter().filter(|(times, ..)| *times > 0);
-        let regions =
-            self.required_regions_abandoned.iter().map(|name| format!("required region `{name}` was left empty"));
-        counted.map(|(times, noun, what)| format!("{} {what}", text::count(times, noun))).chain(regions).collect()
-    }
 }
 
 impl State {
@@ -175,17 +160,55 @@ impl State {
 
     pub fn status(&self) -> Status {
         match &self.stop {
+            None | Some(Stop::NeedsPerson) if self.waits_for_children() => Status::WaitingInput,
             None => Status::Running,
             Some(Stop::Complete) => Status::Complete,
             Some(Stop::Failed(_)) => Status::Error,
-            Some(Stop::Cancelled(_)) => Status::Cancelled,
+            Some(Stop::Cancelled(_) | Stop::CancelledFromAbove) => Status::Cancelled,
             Some(Stop::NeedsPerson) if self.open_interaction().is_some() => Status::WaitingInput,
-            Some(Stop::NeedsPerson | Stop::Limit(_) | Stop::Blocked(_) | Stop::Signal(_)) => Status::Paused,
+            Some(Stop::NeedsPerson | Stop::Limit(_) | Stop::Blocked(_) | Stop::Signal(_) | Stop::Paused) => {
+                Status::Paused
+            }
         }
     }
 
+    pub fn waits_for_children(&self) -> bool {
+        matches!(self.phase, Phase::Delegating { waits: true } | Phase::FanningOut | Phase::Joining { .. })
+    }
+
+    /// Whether nothing but the lack of a process keeps it from working.
+    pub fn awaits_a_host(&self) -> bool {
+        match self.stop {
+            None | Some(Stop::Signal(_)) => true,
+            Some(Stop::NeedsPerson) => self.open_interaction().is_none(),
+            Some(_) => false,
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.stop.as_ref().is_some_and(Stop::is_end)
+    }
+
+    pub fn accepts_messages(&self) -> bool {
+        self.start.stages.get(self.visit.stage).is_some_and(|stage| stage.accepts_messages)
+    }
+
+    pub(super) fn has_mail(&self) -> bool {
+        !self.inbox.is_empty() && self.accepts_messages()
+    }
+
+    /// The submitted output, or else the last reply.
+    pub fn answer(&self) -> Option<String> {
+        let submitted = self.output.as_ref().map(|output| output.content.clone());
+        submitted.or_else(|| self.last_reply.as_ref().map(|reply| reply.decode().into_owned()))
+    }
+
+    /// A cancelled run's request is withdrawn, and comes back if the run is resumed.
     pub fn open_interaction(&self) -> Option<&Interaction> {
-        self.question.as_ref().filter(|question| question.answer.is_none()).map(|question| &question.interaction)
+        self.question
+            .as_ref()
+            .filter(|question| question.answer.is_none() && !self.has_ended())
+            .map(|question| &question.interaction)
     }
 
     pub fn worked(&self, now: Millis) -> Millis {
@@ -235,6 +258,30 @@ impl State {
                 self.question.iter_mut().for_each(|question| question.answer = Some(answer.clone()))
             }
             Record::Settled => self.question = None,
+            Record::Messaged(message) => {
+                self.message_ids.extend(message.id.clone());
+                self.inbox.push_back(message.clone());
+            }
+            Record::Delivered => drop(self.inbox.pop_front()),
+            Record::ChildPlanned(run_id) => {
+                self.children.push(run_id.clone());
+                self.visit.joined = false;
+                if let Some(fan) = self.fan.as_mut().filter(|fan| fan.planned < fan.plan.items.len()) {
+                    fan.running.insert(run_id.clone(), fan.planned);
+                    fan.planned += 1;
+                }
+            }
+            Record::ChildDropped(run_id) => self.children.retain(|child| child != run_id),
+            Record::FannedOut(plan) => {
+                self.last_round = plan.items.iter().map(|item| item.id.clone()).collect();
+                self.fan =
+                    Some(Fan { plan: (**plan).clone(), planned: 0, running: BTreeMap::new(), ended: Vec::new() });
+            }
+            Record::WorkerEnded { run_id, result } => {
+                self.fan
+                    .iter_mut()
+                    .for_each(|fan| fan.ended.extend(fan.running.remove(run_id).map(|item| (item, result.clone()))));
+            }
             Record::Submitted(output) => {
                 self.output = Some(Arc::new((**output).clone()));
                 self.entered_since_output.clear();
@@ -270,9 +317,10 @@ impl State {
             self.leave(at);
             self.question = None;
         }
-        let has_ended = stop.is_final() || matches!(stop, Stop::Cancelled(_));
-        self.flags.empty_output =
-            has_ended && self.start.can_modify_files && self.output.is_none() && self.flags.modified_file_count == 0;
+        self.flags.empty_output = stop.is_end()
+            && self.start.can_modify_files
+            && self.output.is_none()
+            && self.flags.modified_file_count == 0;
     }
 
     fn grown(&self) -> usize {
@@ -378,7 +426,14 @@ impl State {
                 visit.output_cap_raised = true;
                 self.ledger().into_iter().for_each(|ledger| ledger.output_cap_raised = true);
             }
-            Note::Summarised { region, ok } => drop(visit.summarised.insert(region.clone(), *ok)),
+            Note::WantsSummary(region) => drop(self.wants_summary.insert(region.clone())),
+            Note::Summarised { region, ok } => {
+                self.wants_summary.remove(region);
+                visit.summarised.insert(region.clone(), *ok);
+            }
+            Note::Merged { failure } => (self.fan, visit.merged) = (None, Some(failure.clone().map_or(Ok(()), Err))),
+            Note::SplitDegraded => flags.splits_degraded += 1,
+            Note::Joined => visit.joined = true,
             Note::Touched(region) => drop(visit.touched.insert(region.clone())),
             Note::Edited(path) => *visit.edits.entry(path.clone()).or_default() += 1,
             Note::Modified(path) => {

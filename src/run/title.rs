@@ -6,6 +6,7 @@ use crate::text;
 
 const INSTRUCTIONS: &str =
     "Write a title of at most 8 words for the task that you are given. Do not do the task. Reply with the title alone.";
+pub const TOO_LATE: &str = "the run stopped before its title came";
 const MAX_BYTES: usize = 80;
 
 /// The calls to try in turn, each with its model's index.

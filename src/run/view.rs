@@ -28,12 +28,23 @@ pub enum WaitingOn {
     ToolApproval,
     UserPrompt,
     InteractionPoint,
+    FanOutWorkers { outstanding: usize },
+    Children { outstanding: usize },
     NeedsSetup { blocker: Blocker, remedy: String },
     Limit { limit: Limit },
 }
 
 impl WaitingOn {
     pub fn of(state: &State) -> Option<Self> {
+        match (&state.fan, &state.phase) {
+            _ if state.status() != Status::WaitingInput => {}
+            (Some(fan), Phase::FanningOut) => {
+                return Some(Self::FanOutWorkers { outstanding: fan.plan.items.len() - fan.ended.len() });
+            }
+            (_, Phase::Joining { outstanding }) => return Some(Self::Children { outstanding: *outstanding }),
+            (_, Phase::Delegating { .. }) => return Some(Self::Children { outstanding: 1 }),
+            _ => {}
+        }
         match state.stop.as_ref()? {
             Stop::Blocked(outage) => Some(Self::NeedsSetup { blocker: outage.blocker, remedy: outage.remedy.clone() }),
             Stop::Limit(limit) => Some(Self::Limit { limit: *limit }),
@@ -83,9 +94,18 @@ pub struct OutputFacts {
     artifacts: Vec<Artifact>,
 }
 
+/// The flags that a listing of runs shows.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Marks {
+    pub empty_output: bool,
+    pub splits_degraded: usize,
+    pub produced_output: bool,
+}
+
 /// The part of `meta.json` that a listing of runs needs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Headline {
+pub struct Headline<F = Marks> {
     pub run_id: String,
     pub status: Status,
     pub error: Option<String>,
@@ -102,11 +122,18 @@ pub struct Headline {
     pub last_progress_at: u64,
     pub active: Clock,
     pub yolo: bool,
-    pub flags: Flags,
+    pub flags: F,
 }
 
 impl Headline {
     pub fn of(state: &State) -> Self {
+        let Flags { empty_output, splits_degraded, produced_output, .. } = state.flags;
+        Self::with(state, Marks { empty_output, splits_degraded, produced_output })
+    }
+}
+
+impl<F> Headline<F> {
+    fn with(state: &State, flags: F) -> Self {
         Self {
             run_id: state.id().to_owned(),
             status: state.status(),
@@ -123,7 +150,7 @@ impl Headline {
             last_progress_at: seconds(state.progressed_at),
             active: Clock { banked_secs: seconds(state.banked), since: state.working_since.map(seconds) },
             yolo: state.terms.yolo,
-            flags: state.flags.clone(),
+            flags,
         }
     }
 }
@@ -131,7 +158,7 @@ impl Headline {
 #[derive(Serialize)]
 pub struct Meta<'a> {
     #[serde(flatten)]
-    pub headline: Headline,
+    headline: Headline<&'a Flags>,
     agent_name: &'a str,
     agent_path: &'a str,
     task: &'a str,
@@ -150,19 +177,19 @@ pub struct Meta<'a> {
     output_request: Option<&'a OutputRequest>,
     blueprint_digest: &'a str,
     max_child_depth: usize,
+    parent_run_id: Option<&'a String>,
+    children: &'a [String],
+    depth: usize,
     #[serde(flatten)]
-    root: RootRun,
+    unused: Unused,
 }
 
-/// What the format says of a run that was started from the command line and has no children.
+/// Fields of the format that belong to the HTTP API.
 #[derive(Default, Serialize)]
-struct RootRun {
+struct Unused {
     metadata: BTreeMap<String, String>,
     callback_url: Option<String>,
     callback_secret: Option<String>,
-    parent_run_id: Option<String>,
-    children: Vec<String>,
-    depth: usize,
     pid: u32,
 }
 
@@ -171,7 +198,7 @@ impl<'a> Meta<'a> {
         let start = &*state.start;
         let entry_model = start.stages.get(start.entry).and_then(|stage| start.models.get(*stage.models.first()?));
         Self {
-            headline: Headline::of(state),
+            headline: Headline::with(state, &state.flags),
             agent_name: &start.agent_name,
             agent_path: &start.agent_path,
             task: &start.task,
@@ -192,7 +219,10 @@ impl<'a> Meta<'a> {
             output_request: Some(&start.output_request).filter(|request| !is_default(*request)),
             blueprint_digest: &start.blueprint_digest,
             max_child_depth: start.max_child_depth,
-            root: RootRun::default(),
+            parent_run_id: start.ancestors.last(),
+            children: &state.children,
+            depth: start.ancestors.len(),
+            unused: Unused::default(),
         }
     }
 }

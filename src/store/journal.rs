@@ -41,7 +41,7 @@ pub fn fold(
     path: &Path,
     watch: &mut dyn FnMut(&State, Millis, &[Record]),
 ) -> Result<Option<(State, u64)>> {
-    read(BufReader::with_capacity(64 << 10, file), watch).map_err(|cause| Error::file("read the journal", path, cause))
+    read(BufReader::with_capacity(32 << 10, file), watch).map_err(|cause| Error::file("read the journal", path, cause))
 }
 
 fn read(

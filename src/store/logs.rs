@@ -21,6 +21,11 @@ pub struct Logs {
 }
 
 impl Logs {
+    /// For a run whose files are up to date.
+    pub fn in_stage(stage: usize) -> Self {
+        Self { stage, ..Self::default() }
+    }
+
     pub fn observe(&mut self, at: Millis, records: &[Record]) {
         for record in records {
             match (record, self.newest.clone()) {
@@ -73,8 +78,8 @@ impl Logs {
     pub fn flush(&mut self, stages: &Path) -> io::Result<()> {
         std::mem::take(&mut self.unwritten).into_iter().try_for_each(|((stage, name), lines)| {
             let directory = stages.join(stage.to_string());
-            make_directory(&directory)?;
-            private_file().create(true).append(true).open(directory.join(name))?.write_all(lines.as_bytes())
+            let open = || private_file().create(true).append(true).open(directory.join(name));
+            open().or_else(|_| make_directory(&directory).and_then(|()| open()))?.write_all(lines.as_bytes())
         })
     }
 }

@@ -11,6 +11,7 @@
 mod journal;
 mod logs;
 mod owner;
+mod prune;
 mod writer;
 
 use std::fs::{self, DirBuilder, File};
@@ -20,7 +21,8 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-pub use owner::{Host, KeyLock};
+pub use owner::{Address, Host, KeyLock, is_daemon};
+pub use prune::Retention;
 pub use writer::Writer;
 
 use crate::error::{Error, Result};
@@ -42,11 +44,11 @@ pub fn now() -> Millis {
 }
 
 /// Makes a directory, and those above it, for this user alone.
-fn make_directory(path: &Path) -> io::Result<()> {
+pub fn make_directory(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-fn private_file() -> fs::OpenOptions {
+pub fn private_file() -> fs::OpenOptions {
     let mut options = File::options();
     options.read(true).write(true).mode(0o600);
     options
@@ -67,8 +69,6 @@ pub struct Listed {
     pub id: String,
     /// An error if the run cannot be read.
     pub headline: Result<Headline>,
-    /// Whether a live process holds it.
-    pub is_held: bool,
 }
 
 impl Runs {
@@ -88,7 +88,7 @@ impl Runs {
         self.directory.join(id)
     }
 
-    fn no_such_run(&self, id: &str) -> Error {
+    pub fn no_such_run(&self, id: &str) -> Error {
         let ids = file_names(&self.directory);
         let meant = text::nearest(id, ids.iter().map(String::as_str)).or(ids
             .iter()
@@ -129,22 +129,48 @@ impl Runs {
         self.find(id, |_, _, _| {})
     }
 
-    /// Every run, newest first. Finished ones are read from `meta.json`; their journals say no more.
-    pub fn list(&self) -> Vec<Listed> {
-        let unfinished: std::collections::HashSet<String> = self.unfinished().into_iter().collect();
-        let row = |id: String| {
-            let from_view = || serde_json::from_slice(&fs::read(self.path(&id).join(META)).ok()?).ok();
-            let headline = match Some(()).filter(|()| !unfinished.contains(&id)).and_then(|()| from_view()) {
-                Some(headline) => Ok(headline),
-                None => self.load_if_any(&id).transpose()?.map(|state| Headline::of(&state)),
-            };
-            Some(Listed { is_held: unfinished.contains(&id) && self.holder(&id).is_some(), id, headline })
-        };
-        let mut rows: Vec<Listed> = file_names(&self.directory).into_iter().filter_map(row).collect();
-        rows.sort_by_cached_key(|row| {
-            std::cmp::Reverse((row.headline.as_ref().map_or(u64::MAX, |run| run.started_at), row.id.clone()))
+    /// The run `id` and all below it, parents first. A descendant that cannot be read is left out.
+    pub fn load_tree(&self, id: &str) -> Result<Vec<State>> {
+        let mut tree = vec![self.load(id)?];
+        let mut next = 0;
+        while let Some(parent) = tree.get(next) {
+            let children: Vec<State> =
+                parent.children.iter().filter_map(|child| self.load_if_any(child).ok()?).collect();
+            tree.extend(children);
+            next += 1;
+        }
+        Ok(tree)
+    }
+
+    /// Every run's id, newest first.
+    pub fn ids(&self) -> Vec<String> {
+        let mut ids = file_names(&self.directory);
+        ids.sort_by_cached_key(|id| {
+            std::cmp::Reverse((id.rsplit('-').nth(1).and_then(|time| time.parse::<u64>().ok()), id.clone()))
         });
-        rows
+        ids
+    }
+
+    fn viewed_headline(&self, id: &str) -> Option<Headline> {
+        serde_json::from_slice(&fs::read(self.path(id).join(META)).ok()?).ok()
+    }
+
+    /// A run that has ended is read from `meta.json`; its journal says no more.
+    pub fn listed(&self, id: &str) -> Option<Listed> {
+        let headline = match self.viewed_headline(id).filter(|_| !self.is_marked(id)) {
+            Some(headline) => Ok(headline),
+            None => self.load_if_any(id).transpose()?.map(|state| Headline::of(&state)),
+        };
+        Some(Listed { id: id.to_owned(), headline })
+    }
+
+    /// Makes new runs survive a loss of power. Many at once share the disk's commits.
+    pub fn sync<'a>(&self, ids: impl IntoIterator<Item = &'a str>) -> Result<()> {
+        let of_runs = ids.into_iter().flat_map(|id| [self.path(id).join(JOURNAL), self.path(id)]);
+        let mut paths = of_runs.chain([self.directory.clone(), self.markers()]);
+        paths.try_for_each(|path| {
+            File::open(&path).and_then(|file| file.sync_all()).map_err(|cause| Error::file("sync", &path, cause))
+        })
     }
 
     pub fn blob(&self, id: &str, sha256: &str) -> PathBuf {

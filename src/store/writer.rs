@@ -11,10 +11,17 @@ use super::logs::Logs;
 use super::{Host, JOURNAL, META, Runs, journal, make_directory, private_file};
 use crate::error::{Error, Result};
 use crate::run::view::{self, ContextView, Meta};
-use crate::run::{Decision, Millis, Record, State, Stop};
+use crate::run::{Decision, Millis, Record, State, Status, Stop};
 
 /// How stale the counters in `meta.json` may get while a run keeps working.
 const PROGRESS_INTERVAL: Millis = 1000;
+
+/// What `meta.json` follows at once: the status, the stage, the title and the children.
+type Standing = (Status, usize, bool, usize);
+
+fn standing(state: &State) -> Standing {
+    (state.status(), state.visit.stage, state.title.is_some(), state.children.len())
+}
 
 pub struct Writer {
     runs: Runs,
@@ -23,7 +30,12 @@ pub struct Writer {
     logs: Logs,
     has_synced_directories: bool,
     is_synced: bool,
-    viewed_at: Millis,
+    /// As of the latest `meta.json`, and when that was written.
+    viewed: (Standing, Millis),
+    /// The journal has records that the views lack.
+    is_ahead: bool,
+    /// The views are to be made from nothing, and `logs` holds the whole run's.
+    rebuilds: bool,
 }
 
 impl Runs {
@@ -31,46 +43,88 @@ impl Runs {
     pub fn create(&self, host: &Host, state: &State, first: &Decision) -> Result<Writer> {
         let directory = self.path(state.id());
         let create = || {
-            self.mark(state.id(), host)?;
+            self.mark(state.id(), &host.id)?;
             make_directory(&directory)?;
-            private_file().create_new(true).open(directory.join(JOURNAL))
+            // There may be the start of one, if a parent died while making this child.
+            private_file().create(true).truncate(true).open(directory.join(JOURNAL))
         };
-        let mut writer = self.writer(
-            directory.clone(),
-            create().map_err(|cause| Error::file("create", &directory, cause))?,
-            Logs::default(),
-        );
-        writer.append(journal::header(), state, first)?;
-        Ok(writer)
+        let created = create().map_err(|cause| Error::file("create", &directory, cause)).and_then(|file| {
+            let mut writer = Writer { has_synced_directories: false, rebuilds: true, ..self.writer(state, file) };
+            writer.viewed.1 = 0;
+            writer.append(journal::header(), state, first).map(|()| writer)
+        });
+        created.inspect_err(|_| drop((fs::remove_dir_all(&directory), self.unmark(state.id()))))
     }
 
     /// Takes over a stored run, and mends what a crash left: a torn last frame, and views that lag.
-    pub fn claim(&self, host: &Host, id: &str) -> Result<(State, Writer)> {
-        let (mut file, path) = self.open_journal(id, &private_file())?.ok_or_else(|| self.no_such_run(id))?;
+    /// `None` if its process died before it had stored anything.
+    pub fn claim(&self, host: &Host, id: &str) -> Result<Option<(State, Writer)>> {
+        let Some((file, path)) = self.open_journal(id, &private_file())? else { return Ok(None) };
         self.take(id, &file, host)?;
         let mut logs = Logs::default();
-        let (state, length) = journal::fold(&file, &path, &mut |_, at, records| logs.observe(at, records))?
-            .ok_or_else(|| self.no_such_run(id))?;
-        file.set_len(length)
-            .and_then(|()| file.seek(SeekFrom::Start(length)))
-            .map_err(|cause| Error::file("trim", &path, cause))?;
-        let mut writer = self.writer(self.path(id), file, logs);
-        // The logs are written anew from the whole journal.
-        let _ = fs::remove_dir_all(writer.directory.join("stages"));
-        writer.update_views(&state, true);
-        Ok((state, writer))
+        let Some((state, mut writer)) = self.open(file, path, &mut |_, at, records| logs.observe(at, records))? else {
+            return Ok(None);
+        };
+        writer.has_synced_directories = false;
+        let is_current =
+            |viewed: view::Headline| (viewed.status, viewed.updated_at) == (state.status(), state.updated_at / 1000);
+        if state.stop.is_none() || !self.viewed_headline(id).is_some_and(is_current) {
+            (writer.logs, writer.rebuilds, writer.is_ahead) = (logs, true, true);
+        }
+        Ok(Some((state, writer)))
     }
 
-    fn writer(&self, directory: PathBuf, journal: File, logs: Logs) -> Writer {
+    /// Opens a run that this process already has, and had put aside.
+    pub fn reopen(&self, id: &str) -> Result<(State, Writer)> {
+        let opened =
+            self.open_journal(id, &private_file())?.map(|(file, path)| self.open(file, path, &mut |_, _, _| {}));
+        opened.transpose()?.flatten().ok_or_else(|| self.no_such_run(id))
+    }
+
+    fn open(
+        &self,
+        mut file: File,
+        path: PathBuf,
+        watch: &mut dyn FnMut(&State, Millis, &[Record]),
+    ) -> Result<Option<(State, Writer)>> {
+        let Some((state, length)) = journal::fold(&file, &path, watch)? else { return Ok(None) };
+        let mut trim = || {
+            if file.stream_position()? == length {
+                Ok(())
+            } else {
+                file.set_len(length).and(file.seek(SeekFrom::Start(length)).map(drop))
+            }
+        };
+        trim().map_err(|cause| Error::file("trim", &path, cause))?;
+        let writer = self.writer(&state, file);
+        Ok(Some((state, writer)))
+    }
+
+    fn writer(&self, state: &State, journal: File) -> Writer {
         Writer {
             runs: self.clone(),
-            directory,
+            directory: self.path(state.id()),
             journal,
-            logs,
-            has_synced_directories: false,
+            logs: Logs::in_stage(state.visit.stage),
+            has_synced_directories: true,
             is_synced: false,
-            viewed_at: 0,
+            viewed: (standing(state), super::now()),
+            is_ahead: false,
+            rebuilds: false,
         }
+    }
+
+    /// Tells whoever polls `meta.json` that the run has stopped, though its journal cannot say so.
+    /// The file is written over in place, which needs no free space.
+    pub fn show_failure(&self, id: &str, why: &str) -> Option<view::Headline> {
+        let mut state = self.load(id).ok()?;
+        state.apply(&Record::Stopped(Stop::Failed(why.to_owned())), super::now());
+        let overwrite = |meta: Vec<u8>| {
+            let mut file = private_file().open(self.path(id).join(META))?;
+            file.write_all(&meta).and_then(|()| file.set_len(meta.len() as u64))
+        };
+        let _ = serde_json::to_vec(&Meta::of(&state)).map(overwrite);
+        Some(view::Headline::of(&state))
     }
 }
 
@@ -81,20 +135,17 @@ impl Writer {
     }
 
     fn append(&mut self, mut bytes: Vec<u8>, state: &State, decision: &Decision) -> Result<()> {
-        self.is_synced = false;
-        journal::push_frame(&mut bytes, decision.at, &decision.records)
-            .and_then(|()| self.journal.write_all(&bytes))
-            .map_err(|cause| self.failure(cause))?;
+        (self.is_synced, self.is_ahead) = (false, true);
+        let written = journal::push_frame(&mut bytes, decision.at, &decision.records)
+            .and_then(|()| self.journal.write_all(&bytes));
+        written.map_err(|cause| self.failure(cause))?;
         if state.stop.is_some() {
             self.sync()?;
         }
         self.logs.observe(decision.at, &decision.records);
-        let is_news = |record: &Record| matches!(record, Record::Resumed | Record::Entered { .. } | Record::Titled(_));
-        if state.stop.is_some()
-            || decision.records.iter().any(is_news)
-            || decision.at.abs_diff(self.viewed_at) >= PROGRESS_INTERVAL
-        {
-            self.update_views(state, matches!(decision.records.first(), Some(Record::Started(_))));
+        let (shown, at) = self.viewed;
+        if state.stop.is_some() || shown != standing(state) || decision.at.abs_diff(at) >= PROGRESS_INTERVAL {
+            self.update_views(state, state.stop.is_some());
         }
         Ok(())
     }
@@ -115,31 +166,43 @@ impl Writer {
         sync().map_err(|cause| self.failure(cause))
     }
 
+    /// Brings the views up to date, for a run that is being put aside.
+    pub fn close(mut self, state: &State) {
+        if self.is_ahead || state.waits_for_children() || state.has_ended() && self.runs.is_marked(state.id()) {
+            self.update_views(state, state.status() != Status::Running);
+        }
+    }
+
     fn failure(&self, cause: io::Error) -> Error {
         Error::file("write the journal", &self.directory.join(JOURNAL), cause)
             .fix("free some space or mend the disk, then resume the run")
     }
 
-    fn update_views(&mut self, state: &State, with_blueprint: bool) {
-        self.viewed_at = state.updated_at;
-        if let Err(cause) = self.write_views(state, with_blueprint) {
+    fn update_views(&mut self, state: &State, is_at_rest: bool) {
+        (self.viewed, self.is_ahead) = ((standing(state), state.updated_at), false);
+        if let Err(cause) = self.write_views(state, is_at_rest) {
             log::warn!("cannot update the files in {}: {cause}", self.directory.display());
         }
     }
 
-    fn write_views(&mut self, state: &State, with_blueprint: bool) -> io::Result<()> {
-        self.logs.flush(&self.directory.join("stages"))?;
-        if with_blueprint {
-            self.replace("blueprint.leviath", state.start.blueprint.as_bytes())?;
+    fn write_views(&mut self, state: &State, is_at_rest: bool) -> io::Result<()> {
+        let stages = self.directory.join("stages");
+        if std::mem::take(&mut self.rebuilds) {
+            let _ = fs::remove_dir_all(&stages);
+            private_file()
+                .create(true)
+                .open(self.directory.join("blueprint.leviath"))?
+                .write_all(state.start.blueprint.as_bytes())?;
         }
-        if state.stop.is_some() {
+        self.logs.flush(&stages)?;
+        if is_at_rest {
             state.output.iter().try_for_each(|output| self.replace("final_output", output.content.as_bytes()))?;
             self.replace("stages.json", &serde_json::to_vec(&view::stages(state))?)?;
             self.replace("context.json", &serde_json::to_vec(&ContextView::of(state))?)?;
         }
         // Last, so that whoever sees `complete` here finds the rest in place.
         self.replace(META, &serde_json::to_vec_pretty(&Meta::of(state))?)?;
-        if state.stop.as_ref().is_some_and(Stop::is_final) {
+        if state.has_ended() {
             self.runs.unmark(state.id())?;
         }
         Ok(())

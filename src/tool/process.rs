@@ -9,10 +9,11 @@ use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
+use rustix::process::{Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, WaitOptions, getrlimit, setrlimit};
 
 use crate::interrupt::Interrupt;
 
@@ -76,12 +77,39 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("/bin/sh");
     command.args(["-c", LAUNCHER, "sh"]).arg(program);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    #[allow(unsafe_code)]
-    // SAFETY: between fork and exec this makes one system call, and neither allocates nor locks.
-    unsafe {
-        command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?));
-    }
+    detach(&mut command);
     command
+}
+
+/// Makes `command` a session of its own.
+pub fn detach(command: &mut Command) {
+    #[allow(unsafe_code)]
+    // SAFETY: between fork and exec this only makes system calls, and neither allocates nor locks.
+    unsafe {
+        command.pre_exec(|| {
+            USERS_FILE_LIMIT.get().map(|limit| setrlimit(Resource::Nofile, *limit)).transpose()?;
+            Ok(rustix::process::setsid().map(drop)?)
+        });
+    }
+}
+
+/// Keeps what this process inherited beyond its standard streams, such as a caller's lock, from those that it starts.
+pub fn withhold_descriptors() {
+    let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    for number in open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(|number| *number > 2) {
+        #[allow(unsafe_code)]
+        // SAFETY: if it has been closed since, the call fails or sets a flag that all of this program's own have.
+        let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(number) };
+        let _ = rustix::io::fcntl_setfd(descriptor, rustix::io::FdFlags::CLOEXEC);
+    }
+}
+
+static USERS_FILE_LIMIT: OnceLock<Rlimit> = OnceLock::new();
+
+/// Each working run holds two descriptors. Commands get the old limit back: some programs break under a high one.
+pub fn raise_file_limit() {
+    let limit = *USERS_FILE_LIMIT.get_or_init(|| getrlimit(Resource::Nofile));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
 /// Runs what [`command`] made.

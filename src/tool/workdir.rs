@@ -70,10 +70,9 @@ impl Place {
 }
 
 impl Workdir {
-    pub fn new(root: PathBuf, mut protected: Vec<PathBuf>) -> Self {
-        // A workdir that the user has put inside lev's own directory is theirs to use.
-        protected.retain(|path| *path == root || !root.starts_with(path));
-        Self { root, protected }
+    pub fn new(root: PathBuf, protected: &[PathBuf]) -> Self {
+        // What lies elsewhere is out of reach anyway, and a workdir that the user has put inside one of these is theirs to use.
+        Self { protected: protected.iter().filter(|path| path.starts_with(&root)).cloned().collect(), root }
     }
 
     pub fn root(&self) -> &Path {
@@ -119,8 +118,7 @@ impl Workdir {
 
     /// Whether a program that is given `word` as a path, and may descend from there or from the workdir, stays in bounds.
     pub fn is_readable(&self, word: &str) -> bool {
-        let holds_protected = self.protected.iter().any(|path| path.starts_with(&self.root));
-        !holds_protected && !word.split('/').any(|name| name == "..") && self.resolve(word).is_ok()
+        self.protected.is_empty() && !word.split('/').any(|name| name == "..") && self.resolve(word).is_ok()
     }
 
     pub fn stamp(&self, path: &str) -> Stamp {

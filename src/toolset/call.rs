@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Tool;
+use super::{Group, Tool};
 
 /// A call, sorted by who carries it out.
 #[derive(Clone, Debug)]
@@ -13,6 +13,8 @@ pub enum Action {
     Question(Question),
     RuntimeInfo,
     Submit(Submission),
+    Agent(AgentCall),
+    Split(Split),
 }
 
 /// A call that reaches the machine.
@@ -83,6 +85,49 @@ pub enum ArtifactRef {
     },
 }
 
+/// A call that starts or reaches another run.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AgentCall {
+    SpawnAgent {
+        blueprint: String,
+        task: String,
+        wait: Option<bool>,
+        seed_context: Option<String>,
+        parts: Option<Vec<String>>,
+        max_child_depth: Option<usize>,
+        output_format: Option<String>,
+        output_instructions: Option<String>,
+    },
+    CheckAgent {
+        agent_id: String,
+    },
+    WaitForAgent {
+        agent_id: String,
+    },
+    SendToAgent {
+        agent_id: String,
+        message: String,
+        target_region: Option<String>,
+    },
+    KillAgent {
+        agent_id: String,
+    },
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Split {
+    pub items: Vec<SplitItem>,
+    pub agent: Option<String>,
+    pub max_workers: Option<usize>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct SplitItem {
+    pub id: String,
+    pub context: Option<serde_json::Map<String, Value>>,
+}
+
 impl Effect {
     pub fn written_bytes(&self) -> usize {
         match self {
@@ -116,9 +161,9 @@ impl Action {
             Tool::RuntimeInfo => Ok(Self::RuntimeInfo),
             Tool::SubmitOutput => serde_json::from_value(arguments.into()).map(Self::Submit),
             _ if tool.asks_a_person() => serde_json::from_value(tagged(arguments)).map(Self::Question),
-            _ if (Tool::ContextWrite..=Tool::TodoNote).contains(&tool) => {
-                serde_json::from_value(tagged(arguments)).map(Self::Memo)
-            }
+            Tool::FanOut => serde_json::from_value(arguments.into()).map(Self::Split),
+            _ if tool.group() == Some(Group::Subagent) => serde_json::from_value(tagged(arguments)).map(Self::Agent),
+            _ if tool.uses_context() => serde_json::from_value(tagged(arguments)).map(Self::Memo),
             _ => serde_json::from_value(tagged(arguments)).map(Self::Effect),
         };
         action.map_err(|error| invalid(error.to_string()))

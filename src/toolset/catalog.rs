@@ -27,6 +27,7 @@ enum Shape {
     Count,
     Texts,
     Artifacts,
+    Items,
 }
 
 struct Parameter {
@@ -46,7 +47,7 @@ const fn optional(name: &'static str, shape: Shape, help: &'static str) -> Param
 
 /// Every word here is paid for on every call, so a parameter is described only where its name is not enough.
 fn describe(tool: Tool) -> (&'static str, Vec<Parameter>) {
-    use Shape::{Artifacts, Count, Flag, Text, Texts};
+    use Shape::{Artifacts, Count, Flag, Items, Text, Texts};
     let text = |name| required(name, Text, "");
     let key = || optional("key", Text, "");
     let index = || optional("index", Count, "0 is the oldest entry");
@@ -108,6 +109,33 @@ fn describe(tool: Tool) -> (&'static str, Vec<Parameter>) {
         Tool::EnvironmentInfo => ("Standard directories and environment variables.", vec![]),
         Tool::WhichCommand => ("Find a program on PATH without running it.", vec![text("command")]),
         Tool::RuntimeInfo => ("This run's stage, model, remaining turns and context space.", vec![]),
+        Tool::FanOut => (
+            "Run one worker for each item, wait for all, and get their answers. Workers see only their own item.",
+            vec![
+                required("items", Items, ""),
+                optional("agent", Text, "An installed agent, if the stage names no worker"),
+                optional("max_workers", Count, ""),
+            ],
+        ),
+        Tool::SpawnAgent => (
+            "Start an installed agent on a task, in this working directory. It sees none of your context.",
+            vec![
+                required("blueprint", Text, "The agent's name"),
+                text("task"),
+                optional("wait", Flag, "Return its answer instead of its id"),
+                optional("seed_context", Text, "Background, added to the task"),
+                optional("max_child_depth", Count, ""),
+                optional("output_format", Text, ""),
+                optional("output_instructions", Text, ""),
+            ],
+        ),
+        Tool::CheckAgent => ("A sub-agent's status now, and its answer if it has ended.", vec![text("agent_id")]),
+        Tool::WaitForAgent => ("Wait for a sub-agent to end, and get its answer.", vec![text("agent_id")]),
+        Tool::SendToAgent => (
+            "Send a message to a running sub-agent.",
+            vec![text("agent_id"), text("message"), optional("target_region", Text, "")],
+        ),
+        Tool::KillAgent => ("Cancel a sub-agent and all that it started.", vec![text("agent_id")]),
         Tool::SubmitOutput => (
             "Hand in the run's final answer. The caller gets this content and nothing else you have said.",
             vec![text("content"), optional("artifacts", Artifacts, "Files to hand back with it")],
@@ -123,6 +151,10 @@ impl Shape {
             Self::Flag => json!({ "type": "boolean" }),
             Self::Count => json!({ "type": "integer" }),
             Self::Texts => json!({ "type": "array", "items": string }),
+            Self::Items => {
+                let properties = json!({ "id": string, "context": { "type": "object", "description": "All that the worker needs" } });
+                json!({ "type": "array", "items": { "type": "object", "properties": properties, "required": ["id", "context"] } })
+            }
             Self::Artifacts => {
                 let properties = json!({ "path": string, "name": string, "type": string });
                 json!({ "type": "array", "items": { "type": "object", "properties": properties, "required": ["path"] } })
@@ -137,6 +169,10 @@ impl Shape {
             Self::Text => (value.is_string(), "a string"),
             Self::Flag => (value.is_boolean(), "true or false"),
             Self::Count => (value.is_u64(), "a whole number, 0 or more"),
+            Self::Items => (
+                each(|item| item["id"].is_string() && (item["context"].is_object() || item["context"].is_null())),
+                "an array of {id: string, context: object}",
+            ),
             Self::Texts => (each(Value::is_string), "an array of strings"),
             Self::Artifacts => {
                 (each(|item| item.is_string() || item["path"].is_string()), "an array of {path, name, type}")

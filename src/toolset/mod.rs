@@ -5,7 +5,7 @@
 mod call;
 mod catalog;
 
-pub use call::{Action, ArtifactRef, Effect, Memo, Question, ReadFile, Submission};
+pub use call::{Action, AgentCall, ArtifactRef, Effect, Memo, Question, ReadFile, Split, SplitItem, Submission};
 pub use catalog::ToolDef;
 
 use crate::document::words;
@@ -39,6 +39,12 @@ words! {
         WhichCommand = "which_command",
         RuntimeInfo = "runtime_info",
         SubmitOutput = "submit_output",
+        FanOut = "fan_out",
+        SpawnAgent = "spawn_agent",
+        CheckAgent = "check_agent",
+        WaitForAgent = "wait_for_agent",
+        SendToAgent = "send_to_agent",
+        KillAgent = "kill_agent",
     }
 }
 
@@ -59,17 +65,29 @@ pub const UNSUPPORTED: &[(&str, &str)] = &[
     ("install_self_tool", "Rhai tools"),
     ("install_global_tool", "Rhai tools"),
     ("install_tool", "Rhai tools"),
-    ("spawn_agent", "sub-agents"),
-    ("check_agent", "sub-agents"),
-    ("wait_for_agent", "sub-agents"),
-    ("send_to_agent", "sub-agents"),
-    ("kill_agent", "sub-agents"),
-    ("fan_out", "fan-out"),
 ];
 
 impl Tool {
     pub fn all() -> impl Iterator<Item = Self> {
         Self::WORDS.iter().filter(|(word, tool)| tool.name() == *word).map(|(_, tool)| *tool)
+    }
+
+    /// The tools that end or split a stage are in no group.
+    pub fn group(self) -> Option<Group> {
+        match self {
+            Self::SubmitOutput | Self::FanOut => None,
+            _ if self >= Self::SpawnAgent => Some(Group::Subagent),
+            _ => Some(Group::Builtin),
+        }
+    }
+
+    pub fn uses_context(self) -> bool {
+        (Self::ContextWrite..=Self::TodoNote).contains(&self)
+    }
+
+    /// Whether it needs nothing but the run's own state.
+    pub fn stays_in_run(self) -> bool {
+        self.uses_context() || matches!(self, Self::RuntimeInfo | Self::SubmitOutput)
     }
 
     pub fn asks_a_person(self) -> bool {

@@ -1,246 +1,320 @@
 //! The thread of a working run: ask for a step, perform it, decide, store, and again.
 //!
-//! The state is locked only between steps. So another thread can record a stop at once, even while
-//! this one is in a name lookup that nothing can interrupt; it then finds the run closed, and leaves.
+//! The core is locked only between steps. So another thread can record a stop at once, even while
+//! this one is in a name lookup that nothing can interrupt; it then finds itself dismissed, and leaves.
 
 use std::io::{Read, Seek};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::Receiver;
 
-use super::{Handle, Report, Shared, seed};
-use crate::error::{Error, Result};
+use super::children::Parent;
+use super::held::{Core, Flight, Run};
+use super::pool::{Lane, Permit, Place};
+use super::settings::Kit;
+use super::steer::Manner;
+use super::{Shared, Update, seed};
+use crate::error::Result;
 use crate::interrupt::Interrupt;
 use crate::model::Request;
-use crate::provider::{Retrying, Session};
+use crate::provider::{Connections, Retrying};
 use crate::run::event::{Event, EventKind};
-use crate::run::{
-    self, Artifact, Call, Decision, Inference, Limit, Outcome, Plan, Purpose, Record, State, Step, Stop, title,
-};
-use crate::store::{self, Writer};
-use crate::tool::Toolbox;
-use crate::toolset::ArtifactRef;
+use crate::run::{self, Artifact, Call, Decision, Inference, Outcome, Phase, Purpose, Record, Step, Stop, title};
+use crate::store;
+use crate::toolset::{ArtifactRef, Effect};
 use crate::{lock, mime};
 
-/// How long a run that has stopped waits for a title that is still on its way.
+/// How long a run that is about to rest waits for a title that is still on its way.
 const TITLE_PATIENCE: Duration = Duration::from_millis(1500);
 
-pub(super) struct Live {
-    id: String,
-    plan: Plan,
-    toolbox: Toolbox,
-    interrupt: Interrupt,
-    /// `None` once the run has stopped.
-    core: Mutex<Option<Core>>,
+/// How long a run is served ahead of those that have no thread.
+const TIME_SLICE: Duration = Duration::from_secs(10);
+
+/// How long a run keeps its thread while it waits for a place, and for a child.
+const QUEUE_PATIENCE: Duration = Duration::from_secs(2);
+const CHILD_PATIENCE: Duration = Duration::from_millis(200);
+
+type Slot<'a> = MutexGuard<'a, Option<Core>>;
+
+struct Driver<'a> {
+    run: &'a Arc<Run>,
+    shared: &'a Arc<Shared>,
+    interrupt: &'a Arc<Interrupt>,
+    connections: Connections,
+    /// When it was first served on this thread.
+    served: Option<Instant>,
+    title: Option<Receiver<Vec<Record>>>,
 }
 
-struct Core {
-    state: State,
-    writer: Writer,
-    stopped: Sender<Report>,
+enum Next {
+    Again,
+    /// Nothing can be done now. The thread is kept this long in case that changes.
+    Rest(Duration),
 }
 
-type Work = Box<dyn FnOnce(&Live, &Shared) + Send>;
+pub(super) fn drive(run: &Arc<Run>, shared: &Arc<Shared>, interrupt: &Arc<Interrupt>) {
+    shared.working.fetch_add(1, Ordering::SeqCst);
+    let mut driver = Driver { run, shared, interrupt, connections: Connections::default(), served: None, title: None };
+    if catch_unwind(AssertUnwindSafe(move || driver.work())).is_err() {
+        // Its state may be half way through a decision, so the journal's is taken instead.
+        *lock(&run.core) = None;
+        let _ = run.stop(
+            shared,
+            &Stop::Failed("lev hit a bug of its own; its message is in the log".to_owned()),
+            Manner::AtOnce,
+        );
+        run.dismiss_driver();
+    }
+    if shared.working.fetch_sub(1, Ordering::SeqCst) == 1 {
+        shared.trim_when_idle();
+    }
+}
 
-/// Puts a run to work. `unstored` is a decision that `state` has applied and the journal lacks;
-/// `announce` holds the events of those that it has.
-pub(super) fn launch(
-    shared: &Arc<Shared>,
-    state: State,
-    plan: Plan,
-    toolbox: Toolbox,
-    writer: Writer,
-    unstored: Option<Decision>,
-    announce: Vec<Event>,
-) -> Result<Handle> {
-    let (sender, stopped) = crossbeam_channel::bounded(1);
-    let id = state.id().to_owned();
-    let wants_title = state.title.is_none() && state.stop.is_none();
-    let titles = if wants_title { title::requests(&state, &plan) } else { Vec::new() };
-    let time_left =
-        plan.budget.max_time_ms.map(|max| Duration::from_millis(max.saturating_sub(state.worked(store::now()))));
-    let core = Mutex::new(Some(Core { state, writer, stopped: sender }));
-    let live = Arc::new(Live { id: id.clone(), plan, toolbox, interrupt: Interrupt::default(), core });
-    lock(&shared.working).insert(id.clone(), live.clone());
-    shared.publish(announce);
-    live.commit(shared, &mut lock(&live.core), unstored.unwrap_or_default());
+impl<'a> Driver<'a> {
+    fn work(&mut self) {
+        let mut slot = lock(&self.run.core);
+        while !self.interrupt.has_fired() {
+            lock(&self.run.pulse).is_poked = false;
+            let next;
+            (slot, next) = match self.ready(&mut slot) {
+                Some(kit) => self.step(slot, &kit),
+                None => (slot, Next::Rest(Duration::ZERO)),
+            };
+            let Next::Rest(patience) = next else { continue };
+            if !patience.is_zero() {
+                drop(slot);
+                self.run.wait(patience, |pulse| pulse.is_poked || pulse.driver.is_none());
+                slot = lock(&self.run.core);
+            }
+            if self.interrupt.has_fired() {
+                return;
+            }
+            if !lock(&self.run.pulse).is_poked && self.title.is_some() {
+                let titled = slot.as_mut().map(|core| self.take_title(core, true)).unwrap_or_default();
+                let _ = self.run.commit(self.shared, &mut slot, titled, false);
+            }
+            if self.run.retire_driver() {
+                return Core::put_aside(&mut slot);
+            }
+        }
+    }
 
-    let start = |name: &str, work: Work| {
-        let (live, shared) = (live.clone(), shared.clone());
-        std::thread::Builder::new().name(name.to_owned()).spawn(move || work(&live, &shared)).map(drop)
-    };
-    let start_all = || -> std::io::Result<()> {
-        let (titled, title) = crossbeam_channel::bounded(1);
-        let title = (!titles.is_empty()).then_some(title);
-        if title.is_some() {
-            start("title", Box::new(move |live, shared| drop(titled.send(live.name_run(shared, titles)))))?;
+    /// The kit, if the run has work to do and can do it.
+    fn ready(&self, slot: &mut Slot) -> Option<Arc<Kit>> {
+        let (run, shared) = (self.run, self.shared);
+        let is_over = |pulse: &super::held::Pulse| pulse.is_released || pulse.failure.is_some();
+        if is_over(&lock(&run.pulse)) || !shared.sets_runs_to_work() {
+            return None;
         }
-        if let Some(time_left) = time_left {
-            start(
-                "deadline",
-                Box::new(move |live, shared| {
-                    if live.interrupt.sleep(time_left) {
-                        live.stop(shared, Stop::Limit(Limit::Time))
-                    }
-                }),
-            )?;
-        }
-        start(
-            "run",
-            Box::new(move |live, shared| {
-                if catch_unwind(AssertUnwindSafe(|| live.drive(shared, title))).is_err() {
-                    live.stop(shared, Stop::Failed("lev hit a bug of its own; its message is on stderr".to_owned()));
-                }
+        let core = match run.load(shared, slot) {
+            Ok(core) => core,
+            Err(error) => {
+                run.break_down(shared, slot, error);
+                return None;
+            }
+        };
+        let is_orphan = std::mem::take(&mut lock(&run.pulse).is_orphan);
+        let terms = core.state.terms.clone();
+        let readied = match &core.kit {
+            _ if is_orphan && core.state.awaits_a_host() => core.resume(shared, terms),
+            None if core.state.stop.is_none() => shared.settings.get().kit(&core.state.start, &terms).map(|kit| {
+                core.kit = Some(kit);
+                Decision::default()
             }),
-        )
-    };
-    start_all().map_err(|cause| {
-        live.close(shared, &mut lock(&live.core), None);
-        Error::failure(format!("cannot start a thread for run {id}: {cause}"))
-    })?;
-    Ok(Handle { run_id: id, stopped })
-}
-
-impl Live {
-    pub(super) fn stop(&self, shared: &Shared, stop: Stop) {
-        let mut guard = lock(&self.core);
-        let Some(core) = guard.as_mut() else { return };
-        // The tools end before the journal says that the run has.
-        self.interrupt.fire();
-        let decision = run::note(&mut core.state, Some(&self.plan), store::now(), [Record::Stopped(stop)]);
-        self.commit(shared, &mut guard, decision);
+            _ => Ok(Decision::default()),
+        };
+        let decision = readied.unwrap_or_else(|error| core.note([Record::Stopped(error.into())]));
+        run.commit(shared, slot, decision, false).ok()?;
+        slot.as_ref().filter(|core| core.state.stop.is_none())?.kit.clone()
     }
 
-    fn drive(&self, shared: &Shared, mut title: Option<Receiver<Vec<Record>>>) {
-        let mut session = shared.providers.session(&self.interrupt);
-        let mut guard = lock(&self.core);
-        while let Some(core) = guard.as_mut() {
-            let step = run::next(&core.state, &self.plan);
-            if let Err(error) = if step.has_side_effect() { core.writer.sync() } else { Ok(()) } {
-                return self.close(shared, &mut guard, Some(error));
+    fn step(&mut self, mut slot: Slot<'a>, kit: &Arc<Kit>) -> (Slot<'a>, Next) {
+        let (run, shared) = (self.run, self.shared);
+        let Some(core) = slot.as_mut() else { return (slot, Next::Rest(Duration::ZERO)) };
+        let mut step = run::next(&core.state, &kit.plan);
+        let lane = match &step {
+            Step::Infer(request) => {
+                Some(Lane::Model { provider: request.model.provider.clone(), id: request.model.id.clone() })
             }
-            let mut warnings = Vec::new();
-            let outcome = match step {
-                // Under the lock, so that a run is never handed on with a write half done.
-                Step::Run(job) if job.effect.written_path().is_some() => {
-                    Outcome::Ran(self.toolbox.run(&job, &self.interrupt))
-                }
-                step => {
-                    let seeder = matches!(step, Step::Seed(_))
-                        .then(|| seed::Seeder::new(&core.state, &self.plan, &self.toolbox, &self.interrupt));
-                    drop(guard);
-                    let outcome = match (step, seeder) {
-                        (Step::Infer(request), _) => Outcome::Inferred(self.infer(shared, &mut session, &request)),
-                        (Step::Run(job), _) => Outcome::Ran(self.toolbox.run(&job, &self.interrupt)),
-                        (Step::Collect(files), _) => {
-                            Outcome::Collected(files.iter().map(|file| self.collect(shared, file)).collect())
-                        }
-                        (Step::Seed(regions), Some(seeder)) => Outcome::Seeded(seeder.refresh(&regions, &mut warnings)),
-                        (Step::Seed(_) | Step::Stopped, _) => unreachable!("a run that has not stopped has a step"),
-                    };
-                    guard = lock(&self.core);
-                    outcome
-                }
-            };
-            let Some(core) = guard.as_mut() else { return };
-            let mut decision =
-                run::note(&mut core.state, Some(&self.plan), store::now(), warnings.into_iter().map(Record::Logged));
-            decision.append(run::decide(&mut core.state, &self.plan, &self.toolbox, outcome));
-            let patience = if core.state.stop.is_some() { TITLE_PATIENCE } else { Duration::ZERO };
-            if let Some(records) = title.as_ref().and_then(|title| title.recv_timeout(patience).ok()) {
-                decision.append(run::note(&mut core.state, Some(&self.plan), decision.at, records));
-                title = None;
+            Step::Admit => Some(Lane::Commands),
+            _ => None,
+        };
+        let permit = match lane.map(|lane| self.permit(&lane)).transpose() {
+            Ok(permit) => permit,
+            Err(patience) => return (slot, Next::Rest(patience)),
+        };
+        let turn = match matches!(step, Step::Infer(_))
+            .then(|| run.tree.admit_call(core.state.phase == Phase::Working))
+            .transpose()
+        {
+            Ok(turn) => turn,
+            Err(limit) => {
+                drop((slot, permit));
+                shared.stop_tree(&run.tree, &run.tree.root, &Stop::Limit(limit), Manner::AfterStep);
+                return (lock(&run.core), Next::Again);
             }
-            self.commit(shared, &mut guard, decision);
+        };
+        if matches!(step, Step::Admit) {
+            let admitted = run::decide(&mut core.state, &kit.plan, &**kit, Outcome::Admitted);
+            step = run::next(&core.state, &kit.plan);
+            let _ = run.commit(shared, &mut slot, admitted, false);
+        }
+        let Some(core) = slot.as_mut() else { return (slot, Next::Again) };
+        if let Err(error) = if step.has_side_effect() { core.writer.sync() } else { Ok(()) } {
+            run.break_down(shared, &mut slot, error);
+            return (slot, Next::Again);
+        }
+
+        let mut notes = Vec::new();
+        let outcome = match step {
+            Step::Deliver => Some(Outcome::Delivering),
+            // Under the lock, so that a run is never handed on with a write half done.
+            Step::Run(job) if job.effect.written_path().is_some() => {
+                Some(Outcome::Ran(kit.toolbox.run(&job, self.interrupt)))
+            }
+            step => {
+                let is_command = matches!(&step, Step::Run(job) if matches!(job.effect, Effect::Shell { .. }));
+                core.flight = Some(if is_command { Flight::Command } else { Flight::Other });
+                let perform = self.prepare(step, core, kit, permit.as_ref());
+                drop(slot);
+                let outcome = perform(self, &mut notes);
+                drop(permit);
+                slot = lock(&run.core);
+                outcome
+            }
+        };
+        let Some(core) = slot.as_mut().filter(|_| !self.interrupt.has_fired()) else { return (slot, Next::Again) };
+        core.flight = None;
+        let Some(outcome) = outcome else { return (slot, Next::Rest(CHILD_PATIENCE)) };
+        let decision = self.decide(core, kit, notes, outcome);
+        let _ = run.commit(shared, &mut slot, decision, false);
+        // Only now, when the turn has been counted.
+        drop(turn);
+        (slot, Next::Again)
+    }
+
+    /// A place in `lane`, or else how long to keep the thread while in its queue.
+    fn permit(&mut self, lane: &Lane) -> Result<Permit, Duration> {
+        let (granted, is_queued) = {
+            let mut pulse = lock(&self.run.pulse);
+            let granted = pulse.permit.take();
+            (granted, std::mem::replace(&mut pulse.is_queued, true))
+        };
+        let place =
+            if self.served.is_some_and(|served| served.elapsed() < TIME_SLICE) { Place::Front } else { Place::Back };
+        let permit = granted
+            .filter(|permit| permit.lane == *lane)
+            .or_else(|| self.shared.acquire(lane, (!is_queued).then_some((self.run, place))));
+        let permit = permit.ok_or(if place == Place::Front && !is_queued { QUEUE_PATIENCE } else { Duration::ZERO })?;
+        if !is_queued {
+            lock(&self.run.pulse).is_queued = false;
+        }
+        self.served.get_or_insert_with(Instant::now);
+        Ok(permit)
+    }
+
+    /// Takes from the core all that `step` needs, so that it can be performed without the lock.
+    /// Its outcome is `None` if it has to wait for a child.
+    fn prepare(&mut self, step: Step, core: &mut Core, kit: &'_ Arc<Kit>, permit: Option<&Permit>) -> Perform<'a> {
+        let kit = kit.clone();
+        match step {
+            Step::Infer(request) => {
+                let titles = permit.map(|permit| self.ask_for_title(core, &kit, &permit.lane)).unwrap_or_default();
+                Box::new(move |driver, notes| {
+                    notes.extend(name_run(&kit, driver.interrupt, titles));
+                    Some(Outcome::Inferred(driver.infer(&kit, &request)))
+                })
+            }
+            Step::Run(job) => Box::new(move |driver, _| Some(Outcome::Ran(kit.toolbox.run(&job, driver.interrupt)))),
+            Step::Collect(files) => Box::new(move |driver, _| {
+                Some(Outcome::Collected(files.iter().map(|file| driver.collect(&kit, file)).collect()))
+            }),
+            Step::Seed(regions) => {
+                let moment = seed::Moment::of(&core.state, &kit.plan);
+                Box::new(move |driver, notes| {
+                    let mut warnings = Vec::new();
+                    let seeds = seed::Seeder::new(moment, &kit, driver.interrupt).refresh(&regions, &mut warnings);
+                    notes.extend(warnings.into_iter().map(Record::Logged));
+                    Some(Outcome::Seeded(seeds))
+                })
+            }
+            step => {
+                let parent = Parent::new(self.run, self.shared, self.interrupt, &core.state, kit);
+                Box::new(move |_, _| parent.perform(step))
+            }
         }
     }
 
-    /// Stores a decision, tells of it, and closes the run if it has stopped.
-    fn commit(&self, shared: &Shared, slot: &mut Option<Core>, mut decision: Decision) {
-        let Some(core) = slot else { return };
-        let state = &mut core.state;
-        // Recorded, or every resume would pay for a title again.
-        if state.stop.is_some()
-            && state.title.is_none()
-            && !state.start.titlers.is_empty()
-            && !decision.records.is_empty()
+    fn decide(&mut self, core: &mut Core, kit: &Arc<Kit>, notes: Vec<Record>, outcome: Outcome) -> Decision {
+        // A resume during the step may have brought other terms.
+        let kit = core.kit.clone().unwrap_or_else(|| kit.clone());
+        let paused = core.state.stop.clone();
+        let mut decision = core.note(notes);
+        decision.append(run::decide(&mut core.state, &kit.plan, &*kit, outcome));
+        // A run that was paused during the step stays so, whatever it has now come to wait for.
+        if let Some(paused) =
+            paused.filter(|paused| !core.state.has_ended() && core.state.stop.as_ref() != Some(paused))
         {
-            decision.append(run::note(
-                state,
-                None,
-                decision.at,
-                [Record::Titled(Err("the run stopped before its title came".to_owned()))],
-            ));
+            decision.append(core.note([Record::Stopped(paused)]));
         }
-        if let Err(error) =
-            if decision.records.is_empty() { Ok(()) } else { core.writer.commit(&core.state, &decision) }
-        {
-            return self.close(shared, slot, Some(error));
-        }
-        shared.publish(decision.events);
-        if core.state.stop.is_some() {
-            self.close(shared, slot, None);
-        }
+        let must_come = core.state.stop.is_some();
+        decision.append(self.take_title(core, must_come));
+        decision
     }
 
-    /// `unstored` is why the journal lags behind the state, if it does.
-    fn close(&self, shared: &Shared, slot: &mut Option<Core>, unstored: Option<Error>) {
-        let Some(Core { state, writer, stopped }) = slot.take() else { return };
-        self.interrupt.fire();
-        drop(writer);
-        lock(&shared.working).remove(&self.id);
-        let _ = stopped.send(unstored.map_or_else(|| Report::of(&state), |error| Report::of_unstored(&state, error)));
-    }
-
-    fn infer(&self, shared: &Shared, session: &mut Session, request: &Request) -> Inference {
+    fn infer(&mut self, kit: &Kit, request: &Request) -> Inference {
+        let (run, shared) = (self.run, self.shared);
         let on_retry = |Retrying { attempt, delay, failure }: Retrying| {
-            let kind = EventKind::Retry {
-                model: request.model.route(),
-                attempt,
-                delay_ms: delay.as_millis() as u64,
-                error: failure.message.clone(),
-            };
-            shared.publish([Event::new(&self.id, store::now(), kind)]);
+            let (model, error) = (request.model.route(), failure.message.clone());
+            let kind = EventKind::Retry { model, attempt, delay_ms: delay.as_millis() as u64, error };
+            run.publish(shared, [Update::Event(Event::new(&run.id, store::now(), kind))]);
         };
         let begun = Instant::now();
-        Inference { result: session.infer(request, &on_retry), elapsed: begun.elapsed(), estimate: request.tokens() }
+        let result = kit.settings.providers.session(self.interrupt, &mut self.connections).infer(request, &on_retry);
+        Inference { result, elapsed: begun.elapsed(), estimate: request.tokens() }
     }
 
-    fn name_run(&self, shared: &Shared, requests: Vec<(usize, Request)>) -> Vec<Record> {
-        let (mut session, mut why) = (shared.providers.session(&self.interrupt), String::new());
-        for (model, request) in requests {
-            let begun = Instant::now();
-            match session.infer_once(&request) {
-                Ok(reply) => {
-                    let call = Call {
-                        purpose: Purpose::Title,
-                        model,
-                        usage: reply.usage,
-                        ms: begun.elapsed().as_millis() as u64,
-                        estimate: request.tokens(),
-                    };
-                    return vec![Record::Called(call), Record::Titled(title::extract(&reply.text))];
-                }
-                Err(failure) => why = failure.message,
-            }
+    /// Asks beside the run if the lane has a second place. Otherwise returns the calls, to be made first.
+    fn ask_for_title(&mut self, core: &mut Core, kit: &Arc<Kit>, lane: &Lane) -> Vec<(usize, Request)> {
+        if core.state.title.is_some() || core.awaits_title || core.state.start.titlers.is_empty() {
+            return Vec::new();
         }
-        vec![Record::Titled(Err(why))]
+        let requests = title::requests(&core.state, &kit.plan);
+        let Some(permit) = self.shared.acquire(lane, None) else { return requests };
+        let ((sender, title), kit, interrupt) = (crossbeam_channel::bounded(1), kit.clone(), self.interrupt.clone());
+        let ask = move || drop((sender.send(name_run(&kit, &interrupt, requests)), permit));
+        core.awaits_title = std::thread::Builder::new().name("title".into()).spawn(ask).is_ok();
+        self.title = core.awaits_title.then_some(title);
+        Vec::new()
     }
 
-    fn collect(&self, shared: &Shared, artifact: &ArtifactRef) -> Result<Artifact, String> {
+    /// Records the title if it has come. With `must_come`, it is waited for briefly and then given up.
+    fn take_title(&mut self, core: &mut Core, must_come: bool) -> Decision {
+        let came = self
+            .title
+            .as_ref()
+            .and_then(|title| title.recv_timeout(if must_come { TITLE_PATIENCE } else { Duration::ZERO }).ok());
+        if self.title.take_if(|_| came.is_some() || must_come).is_none() || !std::mem::take(&mut core.awaits_title) {
+            return Decision::default();
+        }
+        core.note(came.unwrap_or_else(|| vec![Record::Titled(Err(title::TOO_LATE.to_owned()))]))
+    }
+
+    fn collect(&self, kit: &Kit, artifact: &ArtifactRef) -> Result<Artifact, String> {
         let (path, name, declared_type) = match artifact {
             ArtifactRef::Path(path) => (path, &None, &None),
             ArtifactRef::Described { path, name, mime_type } => (path, name, mime_type),
         };
         let store = || -> Result<Artifact, crate::tool::PathError> {
-            let (mut file, mut start) = (self.toolbox.workdir.open(path)?, Vec::new());
+            let (mut file, mut start) = (kit.toolbox.workdir.open(path)?, Vec::new());
             file.by_ref().take(4096).read_to_end(&mut start)?;
             file.rewind()?;
-            let keep = file.metadata()?.len() <= shared.config.max_part_bytes as u64;
-            let (sha256, size) = shared.runs.add_blob(&self.id, file, keep)?;
+            let keep = file.metadata()?.len() <= kit.settings.config.max_part_bytes as u64;
+            let (sha256, size) = self.shared.runs.add_blob(&self.run.id, file, keep)?;
             let declared_type = declared_type.as_deref().and_then(mime::Pattern::parse).filter(mime::Pattern::is_exact);
             Ok(Artifact {
                 name: name
@@ -255,4 +329,23 @@ impl Live {
         };
         store().map_err(|why| format!("artifact {path}: {why}"))
     }
+}
+
+/// It may add records of its own to those of the outcome.
+type Perform<'a> = Box<dyn FnOnce(&mut Driver<'a>, &mut Vec<Record>) -> Option<Outcome> + 'a>;
+
+fn name_run(kit: &Kit, interrupt: &Interrupt, requests: Vec<(usize, Request)>) -> Vec<Record> {
+    let (mut connections, mut failed) = (Connections::default(), Vec::new());
+    for (model, request) in requests {
+        let begun = Instant::now();
+        match kit.settings.providers.session(interrupt, &mut connections).infer_once(&request) {
+            Ok(reply) => {
+                let (ms, estimate) = (begun.elapsed().as_millis() as u64, request.tokens());
+                let call = Call { purpose: Purpose::Title, model, usage: reply.usage, ms, estimate };
+                return vec![Record::Called(call), Record::Titled(title::extract(&reply.text))];
+            }
+            Err(failure) => failed = vec![Record::Titled(Err(failure.message))],
+        }
+    }
+    failed
 }

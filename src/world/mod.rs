@@ -1,194 +1,185 @@
-//! Hosts runs: a thread for each one that is working, and nothing at all for one that is not.
+//! Hosts runs. One that is working has a thread; any other is a line in a table and its journal.
 //!
-//! A run that stops, for whatever reason, leaves only its journal. Resuming it, answering it and
-//! recovering it after a crash all begin by folding that journal.
+//! The daemon, a foreground run and a command that edits a run nobody holds are the same world in
+//! different roles. Waking a run, resuming it and recovering it all begin by folding its journal.
+//!
+//! Locks: a run's core, then its child's, and never the reverse. Every other lock is a leaf.
 
+mod children;
 mod driver;
+mod held;
+mod pool;
+mod preflight;
 mod report;
 mod seed;
+mod settings;
 mod spawn;
+mod steer;
+mod survey;
+mod timer;
+mod tree;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender};
+use serde::{Deserialize, Serialize};
 
+pub use preflight::{is_too_broad, unmet_dependency};
 pub use report::{Reason, Report};
-pub use spawn::{SpawnSpec, unmet_dependency};
+pub use spawn::{SpawnSpec, Spawned};
+pub use steer::Amendment;
+pub use survey::{Health, Survey};
 
-use crate::blueprint::Blueprint;
 use crate::config::Config;
 use crate::config::install::Paths;
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::provider::{Provider, Providers};
+use crate::provider::Provider;
 use crate::run::event::Event;
-use crate::run::{self, Answer, Outcome, Plan, Record, Stop, Terms};
-use crate::store::{self, Host, Runs};
-use crate::tool::{Toolbox, Workdir};
-use driver::Live;
+use crate::run::view::Headline;
+use crate::store::{Address, Host, Runs};
+use held::Run;
+use tree::Tree;
 
 #[derive(Clone)]
 pub struct AgentWorld(Arc<Shared>);
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Its runs are taken up again by the next daemon.
+    Daemon,
+    Foreground,
+    /// It writes to runs that nobody holds, and sets none to work.
+    Visitor,
+}
+
 struct Shared {
+    role: Role,
     paths: Paths,
-    config: Arc<Config>,
     runs: Runs,
     host: Host,
-    providers: Providers,
-    subscribers: Mutex<Vec<Sender<Event>>>,
-    /// Held while a run is taken up, so that this process too has one writer for it.
+    settings: settings::Current,
+    pools: pool::Pools,
+    timer: timer::Timer,
+    registry: Mutex<Registry>,
+    watchers: Mutex<Vec<Watcher>>,
+    /// Held while runs are taken up from the disk or given away, so that none is held twice.
     claiming: Mutex<()>,
-    working: Mutex<HashMap<String, Arc<Live>>>,
+    /// Runs that have a thread.
+    working: AtomicUsize,
+    is_closing: AtomicBool,
+    journal: Mutex<survey::JournalHealth>,
 }
 
-/// A run that has been started or resumed.
-pub struct Handle {
-    pub run_id: String,
-    /// Gives one report, when the run next stops. Its events have all been sent by then.
-    pub stopped: Receiver<Report>,
+#[derive(Default)]
+struct Registry {
+    /// The runs that have not ended.
+    held: HashMap<String, Arc<Run>>,
+    /// By root, for as long as any member is held.
+    trees: HashMap<String, Arc<Tree>>,
+    /// By run, those that wait for its end.
+    waiters: HashMap<String, Vec<Weak<Run>>>,
+    finished: VecDeque<(Instant, Headline)>,
 }
 
-impl Handle {
-    fn of_stopped(report: Report, run_id: &str) -> Self {
-        let (sender, stopped) = crossbeam_channel::bounded(1);
-        let _ = sender.send(report);
-        Self { run_id: run_id.to_owned(), stopped }
-    }
+/// What a watcher hears of a run and those below it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Update {
+    Event(Event),
+    /// The run has ended, or it or one below it has stopped short. The journals say how.
+    Halted,
+    /// One of them stopped because its journal could not be read or written.
+    Broken(Error),
+}
+
+struct Watcher {
+    /// `None` hears of every run.
+    run_id: Option<String>,
+    updates: Sender<Update>,
 }
 
 impl AgentWorld {
-    /// `registered` providers answer in place of the configured ones of their names.
-    pub fn open(paths: Paths, config: Config, registered: HashMap<String, Arc<dyn Provider>>) -> Result<Self> {
-        let (runs, config) = (Runs::new(paths.runs.clone()), Arc::new(config));
+    /// `config` is `None` to read the install's own and follow its changes. `registered` providers
+    /// answer in place of the configured ones of their names.
+    pub fn open(
+        role: Role,
+        paths: Paths,
+        config: Option<Config>,
+        registered: HashMap<String, Arc<dyn Provider>>,
+    ) -> Result<Self> {
+        let (runs, settings) = (Runs::new(paths.runs.clone()), settings::Current::new(&paths, config, registered)?);
+        crate::tool::raise_file_limit();
         Ok(Self(Arc::new(Shared {
-            host: runs.register_host()?,
-            providers: Providers::new(config.clone(), registered),
+            host: runs.register_host((role == Role::Daemon).then(|| paths.daemon_socket()).as_deref())?,
+            role,
             paths,
-            config,
             runs,
-            subscribers: Mutex::default(),
+            settings,
+            pools: pool::Pools::default(),
+            timer: timer::Timer::default(),
+            registry: Mutex::default(),
+            watchers: Mutex::default(),
             claiming: Mutex::default(),
-            working: Mutex::default(),
+            working: AtomicUsize::new(0),
+            is_closing: AtomicBool::new(false),
+            journal: Mutex::default(),
         })))
     }
 
-    pub fn config(&self) -> &Config {
-        &self.0.config
+    pub fn role(&self) -> Role {
+        self.0.role
     }
 
-    /// Where this world can be reached by other processes, once it listens.
-    pub fn socket(&self) -> std::path::PathBuf {
-        self.0.runs.socket_of(&self.0.host.id)
+    pub fn paths(&self) -> &Paths {
+        &self.0.paths
     }
 
-    /// All later events of all runs. A slow reader never holds a run up.
-    pub fn events(&self) -> Receiver<Event> {
-        let (sender, events) = crossbeam_channel::unbounded();
-        lock(&self.0.subscribers).push(sender);
-        events
+    pub fn config(&self) -> Arc<Config> {
+        self.0.settings.get().config.clone()
     }
 
-    /// Goes on with a run that stopped or whose process died, on terms that `amend` may change.
-    /// One that has ended reports how it did.
-    pub fn resume(&self, id: &str, amend: impl FnOnce(&mut Terms)) -> Result<Handle> {
-        let shared = &self.0;
-        // Only reading, so that any number of callers can have a finished run's answer at once.
-        if let Some(state) = shared.runs.load_if_finished(id)? {
-            return Ok(Handle::of_stopped(Report::of(&state), id));
-        }
-        let _claiming = shared.claim_turn(id)?;
-        let (mut state, writer) = shared.runs.claim(&shared.host, id)?;
-        if state.stop.as_ref().is_some_and(Stop::is_final) {
-            return Ok(Handle::of_stopped(Report::of(&state), id));
-        }
-        shared.check_safeguards()?;
-        let blueprint = Blueprint::parse(&state.start.blueprint)
-            .map_err(|invalid| invalid.into_error(&format!("the blueprint of run {id}")))?;
-        let mut terms = state.terms.clone();
-        amend(&mut terms);
-        let plan = Plan::new(blueprint, &state.start, &terms, &shared.config)?;
-        let toolbox = shared.toolbox(state.start.workdir.as_ref())?;
-
-        let resumed = run::decide(&mut state, &plan, &toolbox, Outcome::Resumed(terms));
-        driver::launch(shared, state, plan, toolbox, writer, Some(resumed), Vec::new())
+    /// Where other processes expect this world to listen.
+    pub fn address(&self) -> &Address {
+        &self.0.host.address
     }
 
-    /// Records `answer` to the open request `request_id` of run `id`. The run stays stopped until it is resumed.
-    pub fn answer(&self, id: &str, request_id: &str, answer: Answer) -> Result<()> {
-        let shared = &self.0;
-        let _claiming = shared.claim_turn(id)?;
-        let (mut state, mut writer) = shared.runs.claim(&shared.host, id)?;
-        let open = state.open_interaction().filter(|open| open.id == request_id);
-        let open = open.ok_or_else(|| Error::failure(format!("request {request_id} is no longer open")))?;
-        let answer = open.accept(answer).map_err(Error::failure)?;
-        let decision = run::note(&mut state, None, store::now(), [Record::Answered(answer)]);
-        writer.commit(&state, &decision)
+    /// All later updates of one run and those below it, or of every run. A slow reader never holds a run up.
+    pub fn watch(&self, run_id: Option<&str>) -> Receiver<Update> {
+        let (updates, received) = crossbeam_channel::unbounded();
+        lock(&self.0.watchers).push(Watcher { run_id: run_id.map(str::to_owned), updates });
+        received
     }
 
-    /// Stops every working run. Their tools are ended and the stops are on disk when this returns.
-    pub fn stop_all(&self, stop: &Stop) {
-        let working: Vec<Arc<Live>> = lock(&self.0.working).values().cloned().collect();
-        working.iter().for_each(|live| live.stop(&self.0, stop.clone()));
-    }
-
-    /// Lets other processes have this world's runs. None may be working.
+    /// Lets other processes have this world's runs, and ends its watchers' streams. None may be working.
     pub fn close(&self) {
         self.0.host.retire();
+        lock(&self.0.watchers).clear();
     }
 }
 
 impl Shared {
-    fn claim_turn(&self, id: &str) -> Result<std::sync::MutexGuard<'_, ()>> {
-        let turn = lock(&self.claiming);
-        if lock(&self.working).contains_key(id) {
-            return Err(Error::new(crate::error::ErrorKind::Busy, format!("run {id} is working")));
+    fn held(&self, id: &str) -> Option<Arc<Run>> {
+        lock(&self.registry).held.get(id).cloned()
+    }
+
+    fn all_held(&self) -> Vec<Arc<Run>> {
+        lock(&self.registry).held.values().cloned().collect()
+    }
+
+    /// `lineage` is the ids of a run's ancestors, and its own.
+    fn publish(&self, lineage: (&[String], &str), updates: impl IntoIterator<Item = Update>) {
+        let (mut watchers, (ancestors, id)) = (lock(&self.watchers), lineage);
+        let hears = |watcher: &Watcher| {
+            watcher.run_id.as_ref().is_none_or(|watched| watched == id || ancestors.contains(watched))
+        };
+        if watchers.iter().any(hears) {
+            for update in updates {
+                watchers.retain(|watcher| !hears(watcher) || watcher.updates.send(update.clone()).is_ok());
+            }
         }
-        Ok(turn)
-    }
-
-    fn publish(&self, events: impl IntoIterator<Item = Event>) {
-        let mut subscribers = lock(&self.subscribers);
-        events.into_iter().for_each(|event| subscribers.retain(|subscriber| subscriber.send(event.clone()).is_ok()));
-    }
-
-    fn check_safeguards(&self) -> Result<()> {
-        self.config.unsupported_safeguard().map_or(Ok(()), |key| {
-            Err(Error::setup(format!(
-                "{} sets `{key}`, which this version of lev cannot enforce",
-                self.paths.config.display()
-            ))
-            .fix("remove it to run without that safeguard"))
-        })
-    }
-
-    fn toolbox(&self, workdir: &std::path::Path) -> Result<Toolbox> {
-        let root = workdir
-            .canonicalize()
-            .and_then(|root| if root.is_dir() { Ok(root) } else { Err(std::io::ErrorKind::NotADirectory.into()) });
-        let root = root.map_err(|cause| {
-            Error::setup(format!("cannot work in {}: {cause}", workdir.display()))
-                .fix("the workdir must be a directory that exists")
-        })?;
-        Ok(Toolbox::new(Workdir::new(root, self.paths.protected()), self.config.clone()))
-    }
-}
-
-impl run::Env for Toolbox {
-    fn now(&self) -> run::Millis {
-        store::now()
-    }
-
-    fn workdir_exists(&self) -> bool {
-        self.workdir.root().is_dir()
-    }
-
-    fn is_readable(&self, path: &str) -> bool {
-        self.workdir.is_readable(path)
-    }
-
-    fn stamp(&self, path: &str) -> run::Stamp {
-        self.workdir.stamp(path)
     }
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::model::Totals;
-use crate::run::{Flags, Interaction, Limit, Millis, Output, State, Status, Stop};
+use crate::run::{Flags, Interaction, Limit, Millis, Output, Status, Stop};
+use crate::store::Runs;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -20,6 +21,8 @@ pub enum Reason {
     Cancelled,
     ProviderUnavailable,
     Busy,
+    /// By `lev pause`, or answered with no process there to go on.
+    Paused,
     Setup,
     Signal(i32),
 }
@@ -36,6 +39,7 @@ impl Reason {
             Self::Cancelled => "cancelled",
             Self::ProviderUnavailable => "provider_unavailable",
             Self::Busy => "busy",
+            Self::Paused => "paused",
             Self::Setup => "setup",
             Self::Signal(_) => "signal",
         }
@@ -65,58 +69,68 @@ pub struct Report {
     pub flags: Flags,
     pub turns: u64,
     pub working_ms: Millis,
+    /// The stop that the reason is of.
+    #[serde(skip)]
+    pub cause: Option<Stop>,
+    /// It belongs to the daemon.
+    #[serde(skip)]
+    pub is_detached: bool,
 }
 
 impl Report {
-    pub fn of(state: &State) -> Self {
-        let degradations = state.flags.degradations();
-        let (reason, error, fix) = match state.stop.clone() {
+    /// How the run `id` stands together with those below it, by their journals. The reason is `Busy` while they work.
+    pub fn of_tree(runs: &Runs, id: &str) -> Result<Self> {
+        let tree = runs.load_tree(id)?;
+        let (state, mut usage, mut flags) = (&tree[0], Totals::default(), tree[0].flags.clone());
+        tree.iter().for_each(|member| usage.merge(&member.totals));
+        tree[1..].iter().for_each(|member| flags.absorb(&member.flags));
+        let open = tree.iter().filter_map(|member| member.open_interaction());
+        let interactions: Vec<Interaction> = open.filter(|_| !state.has_ended()).cloned().collect();
+        let stops = tree.iter().filter_map(|member| member.stop.as_ref()).filter(|stop| !stop.is_end());
+        let stop = state.stop.as_ref().filter(|stop| stop.is_end()).or(stops.min_by_key(|stop| match stop {
+            Stop::Limit(_) | Stop::Blocked(_) | Stop::Signal(_) => 0,
+            Stop::NeedsPerson if !interactions.is_empty() => 1,
+            _ => 2,
+        }));
+
+        let degradations = flags.degradations();
+        let (reason, error) = match stop.cloned() {
             Some(Stop::Complete) if state.terms.strict && !degradations.is_empty() => {
-                (Reason::Degraded, Some(degradations.join("; ")), None)
+                (Reason::Degraded, degradations.join("; "))
             }
-            Some(Stop::Complete) => (Reason::Complete, None, None),
-            Some(Stop::Failed(why)) => (Reason::Error, Some(why), None),
-            Some(Stop::Cancelled(why)) => (Reason::Cancelled, Some(why), None),
-            Some(Stop::Limit(limit)) => {
-                (Reason::Limit(limit), Some(format!("the run reached its `{limit}` limit")), None)
+            Some(Stop::Complete) => (Reason::Complete, String::new()),
+            Some(Stop::Failed(why)) => (Reason::Error, why),
+            Some(Stop::Cancelled(why)) => (Reason::Cancelled, why),
+            Some(Stop::CancelledFromAbove) => {
+                (Reason::Cancelled, "a run above it was cancelled, or has ended".to_owned())
             }
-            Some(Stop::NeedsPerson) => {
-                (Reason::NeedsPerson, Some("the run needs an answer from a person".to_owned()), None)
+            Some(Stop::Limit(limit)) => (Reason::Limit(limit), format!("the run reached its `{limit}` limit")),
+            Some(Stop::NeedsPerson) if !interactions.is_empty() => {
+                (Reason::NeedsPerson, "the run needs an answer from a person".to_owned())
             }
-            Some(Stop::Blocked(outage)) => (
-                if outage.transient { Reason::ProviderUnavailable } else { Reason::Setup },
-                Some(outage.message),
-                Some(outage.remedy),
-            ),
-            Some(Stop::Signal(signal)) => (Reason::Signal(signal), Some(format!("stopped by signal {signal}")), None),
-            None => (Reason::Busy, Some("the run has not stopped".to_owned()), None),
+            Some(Stop::NeedsPerson | Stop::Paused) => (Reason::Paused, "the run is paused".to_owned()),
+            Some(Stop::Blocked(outage)) => {
+                (if outage.transient { Reason::ProviderUnavailable } else { Reason::Setup }, outage.message)
+            }
+            Some(Stop::Signal(signal)) => (Reason::Signal(signal), format!("stopped by signal {signal}")),
+            None => (Reason::Busy, "the run has not stopped".to_owned()),
         };
-        let replies = state.status() == Status::Complete && state.output.is_none();
-        Self {
-            run_id: Some(state.id().to_owned()),
+        Ok(Self {
+            run_id: Some(id.to_owned()),
             status: Some(state.status()),
             reason,
-            error,
-            fix,
+            error: (reason != Reason::Complete).then_some(error),
+            fix: if let Some(Stop::Blocked(outage)) = stop { Some(outage.remedy.clone()) } else { None },
             output: state.output.clone(),
-            reply: state.last_reply.as_ref().filter(|_| replies).map(|reply| reply.decode().into_owned()),
-            interactions: Vec::from_iter(state.open_interaction().cloned()),
-            usage: state.totals,
-            flags: state.flags.clone(),
-            turns: state.turns,
+            reply: state.answer().filter(|_| state.status() == Status::Complete && state.output.is_none()),
+            interactions,
+            usage,
+            flags,
+            turns: tree.iter().map(|member| member.turns).sum(),
             working_ms: state.worked(state.updated_at),
-        }
-    }
-
-    /// For a run whose latest decision could not be stored. Whatever that decision was does not count.
-    pub(super) fn of_unstored(state: &State, error: Error) -> Self {
-        Self {
-            run_id: Some(state.id().to_owned()),
-            status: Some(Status::Error),
-            usage: state.totals,
-            turns: state.turns,
-            ..error.into()
-        }
+            cause: stop.cloned(),
+            is_detached: state.terms.detached,
+        })
     }
 
     pub fn answer(&self) -> Option<&str> {
@@ -145,6 +159,8 @@ impl From<Error> for Report {
             flags: Flags::default(),
             turns: 0,
             working_ms: 0,
+            cause: None,
+            is_detached: false,
         }
     }
 }

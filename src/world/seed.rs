@@ -4,11 +4,12 @@ use std::io;
 use std::path::Path;
 
 use super::SpawnSpec;
+use super::settings::Kit;
 use crate::blueprint::{RegionDecl, Seed, ToolSeed};
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
 use crate::policy::Permission;
-use crate::run::{self, Job, Plan, State};
+use crate::run::{self, Job, Origin, Plan, Seeded, State};
 use crate::text;
 use crate::tool::{PathError, Toolbox};
 use crate::toolset::{Action, Tool};
@@ -22,9 +23,26 @@ const IN_BLUEPRINT: &str = "blueprint:";
 pub(super) struct Seeder<'a> {
     plan: &'a Plan,
     toolbox: &'a Toolbox,
+    allows_commands: bool,
     interrupt: &'a Interrupt,
+    moment: Moment,
+}
+
+/// What seeds need of a run's state, copied so that they can run without it.
+pub(super) struct Moment {
     stage: usize,
     runtime_info: String,
+}
+
+impl Moment {
+    pub fn of(state: &State, plan: &Plan) -> Self {
+        let has_tool_seeds =
+            plan.blueprint.regions.iter().any(|region| matches!(region.seed, Some(Seed::Tools { .. })));
+        Self {
+            stage: state.visit.stage,
+            runtime_info: if has_tool_seeds { run::runtime_info(state, plan) } else { String::new() },
+        }
+    }
 }
 
 enum Fault {
@@ -35,17 +53,19 @@ enum Fault {
 }
 
 impl<'a> Seeder<'a> {
-    pub fn new(state: &State, plan: &'a Plan, toolbox: &'a Toolbox, interrupt: &'a Interrupt) -> Self {
-        Self { plan, toolbox, interrupt, stage: state.visit.stage, runtime_info: run::runtime_info(state, plan) }
+    pub fn new(moment: Moment, kit: &'a Kit, interrupt: &'a Interrupt) -> Self {
+        Self {
+            plan: &kit.plan,
+            toolbox: &kit.toolbox,
+            allows_commands: kit.settings.config.security.allow_seed_commands,
+            interrupt,
+            moment,
+        }
     }
 
-    /// The seeds of a new run, by region.
-    pub fn all(
-        &self,
-        spec: &SpawnSpec,
-        allows_commands: bool,
-        warnings: &mut Vec<String>,
-    ) -> Result<Vec<(String, String)>> {
+    /// The seeds of a new run. A worker skips commands by design, and is excused what that leaves empty.
+    pub fn all(&self, spec: &SpawnSpec, is_worker: bool, warnings: &mut Vec<String>) -> Result<Vec<Seeded>> {
+        let allows_commands = self.allows_commands && spec.run_seed_commands;
         let mut seeds = Vec::new();
         for region in &self.plan.blueprint.regions {
             let name = region.name();
@@ -72,9 +92,14 @@ impl<'a> Seeder<'a> {
             };
             let why = match content {
                 Ok(content) if !content.trim().is_empty() => {
-                    seeds.push((name.to_owned(), self.toolbox.clean(content)));
+                    seeds.push(Seeded {
+                        region: name.to_owned(),
+                        text: self.toolbox.clean(content),
+                        origin: Origin::Own,
+                    });
                     continue;
                 }
+                Ok(_) | Err(Fault::Failed(_)) if is_worker => continue,
                 Ok(_) if !region.required => continue,
                 Ok(_) => "its seed gave nothing".to_owned(),
                 Err(Fault::Failed(why)) => why,
@@ -90,13 +115,15 @@ impl<'a> Seeder<'a> {
     }
 
     /// New content for those of `regions` whose tools gave any.
-    pub fn refresh(&self, regions: &[String], warnings: &mut Vec<String>) -> Vec<(String, String)> {
+    pub fn refresh(&self, regions: &[String], warnings: &mut Vec<String>) -> Vec<Seeded> {
         let wanted =
             self.plan.blueprint.regions.iter().filter(|region| regions.iter().any(|name| name == region.name()));
         let refreshed = wanted.filter_map(|region| match &region.seed {
-            Some(Seed::Tools { calls, .. }) => {
-                Some((region.name().to_owned(), self.tools(region.name(), calls, warnings)?))
-            }
+            Some(Seed::Tools { calls, .. }) => Some(Seeded {
+                region: region.name().to_owned(),
+                text: self.tools(region.name(), calls, warnings)?,
+                origin: Origin::Own,
+            }),
             _ => None,
         });
         refreshed.collect()
@@ -208,7 +235,7 @@ impl<'a> Seeder<'a> {
 
     fn tool(&self, call: &ToolSeed) -> Result<String, String> {
         let tool = Tool::named(&call.name).ok_or_else(|| text::suggest(&call.name, Tool::all().map(Tool::name)))?;
-        if self.plan.permission(self.stage, tool) != Permission::Allow {
+        if self.plan.permission(self.moment.stage, tool) != Permission::Allow {
             return Err(format!("a seed cannot ask for approval; pass --allow {tool}"));
         }
         match Action::parse(tool, call.arguments.clone())? {
@@ -216,8 +243,8 @@ impl<'a> Seeder<'a> {
                 let output = self.toolbox.run(&Job { effect, wants_files: false, begun_at: None }, self.interrupt);
                 if output.failed { Err(output.text) } else { Ok(output.text) }
             }
-            Action::RuntimeInfo => Ok(self.runtime_info.clone()),
-            Action::Memo(_) | Action::Question(_) | Action::Submit(_) => Err("only a model can call it".to_owned()),
+            Action::RuntimeInfo => Ok(self.moment.runtime_info.clone()),
+            _ => Err("only a model can call it".to_owned()),
         }
     }
 }

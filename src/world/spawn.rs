@@ -1,22 +1,28 @@
-//! Starts a run. All that can be known to be wrong is refused here, before a model is paid or a run is stored.
+//! Starts a run. It is put together in memory, and stored only once nothing can refuse it.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use super::{AgentWorld, Handle, Shared, driver, seed};
+use serde::{Deserialize, Serialize};
+
+use super::held::{Core, Run};
+use super::settings::{Kit, Settings};
+use super::tree::Tree;
+use super::{AgentWorld, Amendment, Role, Shared, preflight, seed};
 use crate::blueprint::source::Source;
-use crate::blueprint::{Blueprint, Dependency, Need, TASK};
+use crate::blueprint::{Blueprint, TASK};
 use crate::config::choice::Chooser;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::interrupt::Interrupt;
 use crate::model::Model;
-use crate::run::{self, Decision, Outcome, OutputRequest, Plan, Record, StageStart, Start, State, Status, Terms};
+use crate::run::{self, Decision, Outcome, OutputRequest, Record, Seeded, StageStart, Start, State, Status, Terms};
 use crate::store::{self, Runs};
-use crate::tool::{self, Toolbox};
-use crate::toolset::Tool;
 use crate::{lock, text};
 
-#[derive(Clone, Debug)]
+const MAX_CHILD_DEPTH: usize = 3;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SpawnSpec {
     pub source: Source,
     /// By input key; the task is under [`TASK`].
@@ -25,197 +31,202 @@ pub struct SpawnSpec {
     /// `provider/model` or a bare name, in place of the blueprint's.
     pub model: Option<String>,
     pub output: OutputRequest,
-    pub terms: Terms,
+    pub terms: Amendment,
+    /// In place of the blueprint's `max_child_depth`.
+    pub max_depth: Option<usize>,
     pub run_seed_commands: bool,
     /// With a key, the same spec starts one run however often it is given.
     pub run_key: Option<String>,
 }
 
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Spawned {
+    pub run_ids: Vec<String>,
+    /// About the config.
+    pub complaints: Vec<String>,
+    /// About the first run. They are in its log too.
+    pub warnings: Vec<String>,
+    /// Why fewer were started than asked for. Those that were keep running.
+    pub error: Option<Error>,
+}
+
+/// What makes a run a child.
+pub(super) struct Descent {
+    pub run_id: String,
+    pub ancestors: Vec<String>,
+    /// In place of the blueprint's entry stage.
+    pub entry: Option<usize>,
+    pub is_worker: bool,
+    pub inherited: Vec<Seeded>,
+}
+
 /// A run that exists only in memory so far.
-struct Prepared {
+pub(super) struct Prepared {
     state: State,
-    plan: Plan,
-    toolbox: Toolbox,
+    kit: Arc<Kit>,
     first: Decision,
 }
 
 impl AgentWorld {
-    pub fn spawn(&self, spec: &SpawnSpec) -> Result<Handle> {
+    /// Starts `count` runs alike. The daemon has them on disk when this returns.
+    pub fn spawn(&self, spec: &SpawnSpec, count: usize) -> Result<Spawned> {
         let shared = &self.0;
-        let blueprint = spec.source.load()?;
-        check_inputs(&blueprint, spec)?;
-        let Some(key) = &spec.run_key else { return self.store(shared.prepare(blueprint, spec)?) };
-        let earlier = |id: &str| match shared.runs.load_if_any(id)? {
-            Some(earlier) if earlier.start.fingerprint != fingerprint(&blueprint, spec) => {
-                let message = format!(
-                    "run key `{key}` belongs to run {id}, which had another blueprint name, task, inputs or output request"
-                );
-                Err(Error::usage(message).fix("use a new key for new work"))
-            }
-            earlier => {
-                Ok(earlier.is_some_and(|earlier| !matches!(earlier.status(), Status::Error | Status::Cancelled)))
-            }
+        let problem = shared.settings.refresh(&shared.paths);
+        let settings = shared.settings.get();
+        let mut spawned = Spawned {
+            complaints: problem.into_iter().chain(settings.config.complaints(&shared.paths.config)).collect(),
+            ..Spawned::default()
         };
-        let resume = |id: &str| self.resume(id, |terms| *terms = spec.terms.clone());
-        let known = shared.runs.run_of_key(key)?;
-        if earlier(&known)? {
-            return resume(&known);
+        while spawned.run_ids.len() < count {
+            match self.spawn_one(&settings, spec) {
+                Ok((run_id, warnings)) => {
+                    if spawned.run_ids.is_empty() {
+                        spawned.warnings = warnings;
+                    }
+                    spawned.run_ids.push(run_id);
+                }
+                Err(error) if spawned.run_ids.is_empty() => return Err(error),
+                Err(error) => {
+                    spawned.error = Some(error);
+                    break;
+                }
+            }
         }
-        // Locked before the seeds run, since a seed can have an effect.
-        let lock = shared.runs.lock_key(key)?;
-        let latest = shared.runs.run_of_key(key)?;
-        if earlier(&latest)? {
-            return resume(&latest);
+        // A foreground caller is told nothing that it could rely on before the run's own first sync.
+        if shared.role == Role::Daemon {
+            spawned.error = spawned.error.or(shared.runs.sync(spawned.run_ids.iter().map(String::as_str)).err());
         }
-        let prepared = shared.prepare(blueprint, spec)?;
-        lock.assign(prepared.state.id())?;
-        self.store(prepared)
+        Ok(spawned)
     }
 
-    fn store(&self, Prepared { state, plan, toolbox, first }: Prepared) -> Result<Handle> {
-        let _claiming = lock(&self.0.claiming);
-        let writer = self.0.runs.create(&self.0.host, &state, &first)?;
-        driver::launch(&self.0, state, plan, toolbox, writer, None, first.events)
+    fn spawn_one(&self, settings: &Arc<Settings>, spec: &SpawnSpec) -> Result<(String, Vec<String>)> {
+        let shared = &self.0;
+        let mut key_lock = None;
+        if let Some(key) = &spec.run_key {
+            // Unlocked first, so that callers who only want the stored answer never find each other in the way.
+            let mut earlier = self.run_of_key(settings, spec, key)?;
+            if earlier.is_none() {
+                // Locked before the seeds run, since a seed can have an effect.
+                key_lock = Some(shared.runs.lock_key(key)?);
+                earlier = self.run_of_key(settings, spec, key)?;
+            }
+            if let Some(id) = earlier {
+                let resumed = match shared.held(&id) {
+                    Some(run) if run.is_working() => Ok(false),
+                    _ => self.resume(&id, &Amendment { replaces: true, ..spec.terms.clone() }),
+                };
+                return match resumed {
+                    // Whoever has it, it is running, which is all that a detached caller asks.
+                    Err(error) if error.kind != ErrorKind::Busy || shared.role != Role::Daemon => Err(error),
+                    _ => Ok((id, Vec::new())),
+                };
+            }
+        }
+        let prepared = shared.prepare(settings, spec, None, &Interrupt::default())?;
+        let id = prepared.state.id().to_owned();
+        let logged = prepared
+            .first
+            .records
+            .iter()
+            .filter_map(|record| if let Record::Logged(line) = record { Some(line.clone()) } else { None });
+        let (warnings, tree) = (logged.collect(), Tree::new(&id));
+        key_lock.iter().try_for_each(|key| key.assign(&id))?;
+        tree.grow(None);
+        tree.count(&prepared.state, &[]);
+        tree.set_budget(shared, prepared.kit.plan.budget);
+        shared.launch(&tree, prepared).map(|()| (id, warnings))
+    }
+
+    /// The run that `key` stands for, unless a new attempt is due.
+    fn run_of_key(&self, settings: &Settings, spec: &SpawnSpec, key: &str) -> Result<Option<String>> {
+        let id = self.0.runs.run_of_key(key)?;
+        let Some(earlier) = self.0.runs.load_if_any(&id)? else { return Ok(None) };
+        let blueprint =
+            settings.blueprint(&spec.source.text, &text::sha256(&spec.source.text), &spec.source.label())?;
+        if earlier.start.fingerprint != fingerprint(&blueprint, spec) {
+            let message = format!(
+                "run key `{key}` belongs to run {id}, which had another blueprint name, task, inputs or output request"
+            );
+            return Err(Error::usage(message).fix("use a new key for new work"));
+        }
+        Ok((!matches!(earlier.status(), Status::Error | Status::Cancelled)).then_some(id))
     }
 }
 
 impl Shared {
-    fn prepare(&self, blueprint: Blueprint, spec: &SpawnSpec) -> Result<Prepared> {
-        self.check_safeguards()?;
-        let toolbox = self.toolbox(&spec.workdir)?;
-        self.check_needs(&blueprint, spec, toolbox.workdir.root())?;
-        let mut warnings = self.doubts(&blueprint, spec, toolbox.workdir.root());
-        let mut start = Start {
+    pub(super) fn prepare(
+        &self,
+        settings: &Arc<Settings>,
+        spec: &SpawnSpec,
+        descent: Option<Descent>,
+        interrupt: &Interrupt,
+    ) -> Result<Prepared> {
+        let (config, digest) = (&*settings.config, text::sha256(&spec.source.text));
+        let blueprint = settings.blueprint(&spec.source.text, &digest, &spec.source.label())?;
+        let Descent { run_id, ancestors, entry, is_worker, inherited } = descent.unwrap_or_else(|| Descent {
             run_id: Runs::new_id(&spec.source.stem()),
+            ancestors: Vec::new(),
+            entry: None,
+            is_worker: false,
+            inherited: Vec::new(),
+        });
+        preflight::check_inputs(&blueprint, spec, is_worker)?;
+        settings.check_safeguards()?;
+        let workdir = settings.workdir(&spec.workdir)?;
+        preflight::check_needs(&self.paths, config, &blueprint, spec, workdir.root())?;
+        let mut warnings = preflight::doubts(config, &blueprint, spec, workdir.root());
+        let mut start = Start {
+            run_id,
             agent_name: blueprint.name.clone(),
             agent_path: spec.source.label(),
             blueprint: spec.source.text.clone(),
-            blueprint_digest: text::sha256(&spec.source.text),
+            blueprint_digest: digest,
             task: spec.inputs.get(TASK).cloned().unwrap_or_default(),
-            workdir: toolbox
-                .workdir
-                .root()
-                .to_str()
-                .ok_or_else(|| Error::setup("the workdir's path is not UTF-8"))?
-                .to_owned(),
-            entry: blueprint.entry_index(),
+            workdir: workdir.root().to_str().ok_or_else(|| Error::setup("the workdir's path is not UTF-8"))?.to_owned(),
+            entry: entry.unwrap_or(blueprint.entry_index()),
             model_override: spec.model.clone(),
             output_request: spec.output.clone(),
-            max_child_depth: blueprint.max_child_depth,
+            ancestors,
+            max_child_depth: spec.max_depth.or(blueprint.max_child_depth).unwrap_or(MAX_CHILD_DEPTH),
+            skips_seed_commands: !spec.run_seed_commands,
             can_modify_files: blueprint.stages.iter().any(|stage| stage.can_modify_files()),
-            fingerprint: fingerprint(&blueprint, spec),
+            fingerprint: spec.run_key.as_ref().map(|_| fingerprint(&blueprint, spec)).unwrap_or_default(),
             ..Start::default()
         };
-        self.choose_models(&blueprint, &mut start, &mut warnings)?;
-        let plan = Plan::new(blueprint, &start, &spec.terms, &self.config)?;
+        settings.choose_models(&blueprint, &mut start, &mut warnings)?;
+        // Its parent has been told all this of the same blueprint.
+        if entry.is_some() {
+            warnings.clear();
+        }
+        let terms = spec.terms.apply(&Terms::default(), self.role);
+        let kit = settings.kit(&start, &terms)?;
 
         let mut state = State::default();
-        let mut first = run::begin(&mut state, &plan, &toolbox, start, spec.terms.clone());
-        let interrupt = Interrupt::default();
-        let allows_commands = spec.run_seed_commands && self.config.security.allow_seed_commands;
-        let seeds = seed::Seeder::new(&state, &plan, &toolbox, &interrupt).all(spec, allows_commands, &mut warnings)?;
-        first.append(run::note(&mut state, Some(&plan), store::now(), warnings.into_iter().map(Record::Logged)));
-        first.append(run::decide(&mut state, &plan, &toolbox, Outcome::Seeded(seeds)));
-        Ok(Prepared { state, plan, toolbox, first })
+        let mut first = run::begin(&mut state, &kit.plan, &*kit, start, terms);
+        let seeder = seed::Seeder::new(seed::Moment::of(&state, &kit.plan), &kit, interrupt);
+        let seeds = seeder.all(spec, is_worker, &mut warnings)?.into_iter().chain(inherited).collect();
+        first.append(run::note(&mut state, Some(&kit.plan), store::now(), warnings.into_iter().map(Record::Logged)));
+        first.append(run::decide(&mut state, &kit.plan, &*kit, Outcome::Seeded(seeds)));
+        Ok(Prepared { state, kit, first })
     }
 
-    fn check_needs(&self, blueprint: &Blueprint, spec: &SpawnSpec, workdir: &Path) -> Result<()> {
-        let extensions = spec.source.extensions(Some(&self.paths), Some(&self.config));
-        if let Some(needed) = blueprint.unsupported(&extensions).first() {
-            let place = needed.stage.map_or(String::new(), |stage| format!(":{}: stage `{}`", stage.line, stage.name));
-            return Err(Error::setup(format!("{}{place}: {}", spec.source.label(), needed.message()))
-                .fix("remove it; `lev validate` lists all that this version cannot run"));
+    pub(super) fn launch(self: &Arc<Self>, tree: &Arc<Tree>, Prepared { state, kit, first }: Prepared) -> Result<()> {
+        if !self.sets_runs_to_work() {
+            return Err(Error::new(ErrorKind::Busy, "this process is shutting down"));
         }
-        let required = blueprint.dependencies.iter().filter(|dependency| dependency.required);
-        let unmet: Vec<String> = required
-            .filter_map(|needed| Some(format!("{}: {}", needed.name, unmet_dependency(needed, workdir)?)))
-            .collect();
-        if !unmet.is_empty() {
-            return Err(
-                Error::setup(format!("`{}` needs what this machine lacks", blueprint.name)).fix(unmet.join("; "))
-            );
-        }
-        if spec.output.schema.is_some() && !submits(blueprint) {
-            return Err(Error::usage(format!(
-                "--output-schema cannot be met: no stage of `{}` submits an output",
-                blueprint.name
-            ))
-            .fix("give its last stage `mode = \"output\"`"));
-        }
+        // Held before it is stored, so that nothing here can take it for a run left on the disk.
+        let run = Run::hold(self, tree, &state);
+        let mut slot = lock(&run.core);
+        let writer = self.runs.create(&self.host, &state, &first).inspect_err(|_| run.release(self))?;
+        log::info!("run {} has started", run.id);
+        run.announce(self, &state, first);
+        *slot = Some(Core { kit: Some(kit), ..Core::new(state, writer) });
+        run.settle(self, &mut slot);
         Ok(())
     }
+}
 
-    /// What the caller may expect and will not get.
-    fn doubts(&self, blueprint: &Blueprint, spec: &SpawnSpec, workdir: &Path) -> Vec<String> {
-        let remarks = blueprint
-            .remarks
-            .iter()
-            .map(|(_, problem)| format!("{}; {}", problem.in_file(spec.source.label()), problem.fix));
-        let mut doubts: Vec<String> = remarks.collect();
-        for stage in &blueprint.stages {
-            let unknown = stage.tools.iter().filter(|name| !name.starts_with('@') && Tool::named(name).is_none());
-            let fix = |name| {
-                text::nearest(name, Tool::all().map(Tool::name))
-                    .map_or(String::new(), |near| format!("; did you mean `{near}`?"))
-            };
-            doubts.extend(
-                unknown.map(|name| format!("stage `{}` grants `{name}`, which is no tool{}", stage.name, fix(name))),
-            );
-        }
-        if blueprint.stages.iter().any(|stage| stage.names("@all")) {
-            doubts.push("`@all` grants only the built-in tools: this version of lev has no sub-agents".to_owned());
-        }
-        for (name, _) in blueprint
-            .permissions
-            .iter()
-            .chain(self.config.security.permissions.iter())
-            .filter(|(name, _)| Tool::named(name).is_none())
-        {
-            let near = text::nearest(name, Tool::WORDS.iter().map(|(word, _)| *word));
-            doubts.extend(
-                near.map(|near| format!("`tool_permissions` names `{name}`, which is no tool; did you mean `{near}`?")),
-            );
-        }
-        let unknown = spec.terms.allow.iter().filter(|name| *name != "*" && Tool::named(name).is_none());
-        doubts.extend(
-            unknown.map(|name| {
-                format!("--allow {name} has no effect: {}", text::suggest(name, Tool::all().map(Tool::name)))
-            }),
-        );
-        if spec.output != OutputRequest::default() && !submits(blueprint) {
-            doubts.push(
-                "--output-format and --output-instructions have no effect: no stage submits an output".to_owned(),
-            );
-        }
-        let declared = blueprint.stages.iter().filter_map(|stage| stage.output.as_ref()).chain(&blueprint.output);
-        if let Some((wanted, declared)) =
-            spec.output.format.as_ref().zip(declared.filter_map(|output| output.format.as_ref()).next())
-            && !wanted.eq_ignore_ascii_case(declared)
-        {
-            doubts.push(format!(
-                "the output is asked for as {wanted}, so the blueprint's checks for {declared} do not apply"
-            ));
-        }
-        let words = spec.inputs.get(TASK).into_iter().flat_map(|task| task.split_whitespace());
-        let mentioned = words
-            .filter_map(|word| word.strip_prefix('@'))
-            .map(|path| path.trim_end_matches(['.', ',', ':', '?', '!', ')']));
-        doubts.extend(
-            mentioned
-                .filter(|path| Path::new(path).is_file())
-                .take(1)
-                .map(|path| format!("@{path} stays text: this version of lev attaches no files")),
-        );
-        let is_broad = workdir.parent().is_none() || std::env::var_os("HOME").is_some_and(|home| workdir == home);
-        if is_broad && !self.config.security.allowed_workdirs.iter().any(|allowed| workdir.starts_with(allowed)) {
-            doubts.push(format!(
-                "the workdir is all of {}; --workdir narrows what the agent can read",
-                workdir.display()
-            ));
-        }
-        doubts
-    }
-
+impl Settings {
     fn choose_models(&self, blueprint: &Blueprint, start: &mut Start, warnings: &mut Vec<String>) -> Result<()> {
         let config = &*self.config;
         let chooser = Chooser { config, listings: &|provider| self.providers.listing(provider) };
@@ -261,7 +272,7 @@ impl Shared {
                 ));
             }
         }
-        if config.title.enabled && !start.task.trim().is_empty() {
+        if config.title.enabled && start.ancestors.is_empty() && !start.task.trim().is_empty() {
             let own = &start.stages[start.entry].models;
             let own_provider = chooser
                 .candidates(&blueprint.stages[start.entry].model, start.model_override.as_deref())?
@@ -287,54 +298,6 @@ impl Shared {
     }
 }
 
-fn submits(blueprint: &Blueprint) -> bool {
-    blueprint.stages.iter().any(|stage| stage.grants(Tool::SubmitOutput))
-}
-
 fn fingerprint(blueprint: &Blueprint, spec: &SpawnSpec) -> String {
     text::sha256(serde_json::json!([blueprint.name, spec.inputs, spec.output]).to_string())
-}
-
-fn check_inputs(blueprint: &Blueprint, spec: &SpawnSpec) -> Result<()> {
-    let keys = || blueprint.inputs().map(|(key, _)| key);
-    let is_given = |key: &str| spec.inputs.get(key).is_some_and(|value| !value.trim().is_empty());
-    let flags = || keys().map(|key| format!("--{key}")).collect::<Vec<_>>().join(", ");
-    if let Some(key) =
-        spec.inputs.keys().find(|key| !keys().any(|known| known == *key) && (*key != TASK || is_given(key)))
-    {
-        let fix = match text::nearest(key, keys()) {
-            Some(near) => format!("did you mean `--{near}`?"),
-            None if keys().next().is_none() => {
-                "it takes no input at all; add a region with `seed = \"task\"` to give it a task".to_owned()
-            }
-            None => format!("it takes {}", flags()),
-        };
-        return Err(
-            Error::usage(format!("`--{key}` is neither a flag of lev nor an input of `{}`", blueprint.name)).fix(fix)
-        );
-    }
-    if let Some((key, region)) = blueprint.inputs().find(|(key, region)| region.required && !is_given(key)) {
-        let fix = region
-            .required_message
-            .as_ref()
-            .map_or(format!("give it with --{key}"), |message| message.replace("{region}", region.name()));
-        return Err(Error::usage(format!("`{}` needs the input `--{key}`", blueprint.name)).fix(fix));
-    }
-    if blueprint.accepts_task() && !keys().any(is_given) {
-        return Err(Error::usage(format!("`{}` has been given nothing to do", blueprint.name))
-            .fix("give it a task: --task TEXT, --task FILE, or --task - for stdin"));
-    }
-    Ok(())
-}
-
-/// What to do, if this machine lacks `dependency`. The kinds that this version cannot check count as lacking.
-pub fn unmet_dependency(dependency: &Dependency, workdir: &Path) -> Option<String> {
-    let advice = match &dependency.need {
-        Need::Env(name) => {
-            std::env::var(name).ok().is_none_or(|value| value.trim().is_empty()).then(|| format!("set {name}"))
-        }
-        Need::Binary(name) => tool::which(workdir, name).is_none().then(|| format!("put `{name}` on PATH")),
-        Need::McpServer | Need::Script => Some("this version of lev cannot check it".to_owned()),
-    };
-    advice.map(|advice| dependency.remedy.clone().unwrap_or(advice))
 }

@@ -54,7 +54,7 @@ impl Linter<'_> {
                 "add a `condition = \"error\"` edge",
             );
         }
-        if fan_out.worker_stage.is_some() && !blueprint.accepts_task() {
+        if fan_out.worker_stage().is_some() && !blueprint.accepts_task() {
             let fix = "add a region with `seed = \"task\"`";
             self.error(
                 "fanout-worker-task-unheld",

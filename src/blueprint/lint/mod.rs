@@ -48,7 +48,7 @@ pub fn findings(blueprint: &Blueprint, surroundings: &Surroundings) -> Vec<Findi
     linter.seeds();
     linter.agent_output();
     linter.mime_types();
-    let reached = blueprint.reachable(|_| true);
+    let reached = blueprint.reachable(blueprint.entry_index(), |_| true);
     for (stage, reached) in blueprint.stages.iter().zip(reached) {
         linter.stage = Some(stage);
         linter.omissions(stage);

@@ -24,16 +24,13 @@ pub fn check_read_path(entry: &str) -> Result<(), String> {
 impl Linter<'_> {
     /// Whether the stage grants `tool` by name or through a group.
     fn covers(&self, stage: &Stage, tool: &str) -> bool {
-        let group = match toolset::UNSUPPORTED.iter().find(|(name, _)| *name == tool) {
-            _ if tool == Tool::SubmitOutput.name() || tool == "fan_out" => None,
-            Some((_, "sub-agents")) => Some(Group::Subagent),
-            Some(_) => Some(Group::Builtin),
-            None if Tool::named(tool).is_some() => Some(Group::Builtin),
+        let group = match Tool::named(tool) {
+            Some(tool) => tool.group(),
+            None if toolset::UNSUPPORTED.iter().any(|(name, _)| *name == tool) => Some(Group::Builtin),
             None if tool.contains("__") => Some(Group::Mcp),
             None => self.surroundings.extensions.script_tools.iter().any(|name| name == tool).then_some(Group::Scripts),
         };
-        stage.names(tool)
-            || group.is_some_and(|group| stage.groups().any(|granted| granted == group || granted == Group::All))
+        stage.names(tool) || group.is_some_and(|group| stage.grants_group(group))
     }
 
     /// The fix, if nothing could be the tool `name`.

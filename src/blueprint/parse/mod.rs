@@ -44,7 +44,7 @@ pub(super) fn blueprint(document: &Document) -> Parsed<Blueprint> {
         version: agent.or("version", "0.1.0")?,
         description: agent.or_default("description")?,
         entry_stage: agent.get("entry_stage")?,
-        max_child_depth: agent.or("max_child_depth", 3usize)?,
+        max_child_depth: agent.get("max_child_depth")?,
         batch_tool_hint: agent.get("batch_tool_hint")?,
         nudge: agent.or_default("nudge")?,
         output: agent.get("output")?,
@@ -64,7 +64,7 @@ pub(super) fn blueprint(document: &Document) -> Parsed<Blueprint> {
         taint_tracking: taint_tracking(&root)?,
         mime_types: declarations(&root, "mime_types", usize::MAX)?,
         mcp_servers: server_names(&root)?,
-        inherited_regions: list(&root, "transforms", transform)?.concat(),
+        transforms: list(&root, "transforms", transform)?,
         dependencies: root.or_default("dependencies")?,
         remarks: Vec::new(),
     };
@@ -182,24 +182,30 @@ fn check_server(table: &Table) -> Parsed<()> {
     table.check::<Vec<String>>("args")
 }
 
-/// The regions that one `[[transforms]]` entry fills.
-fn transform(node: &Node) -> Parsed<Vec<String>> {
+fn transform(node: &Node) -> Parsed<Inheritance> {
     const KINDS: [&str; 3] = ["direct", "summarize", "extract"];
     let mapping = |table: &Table| {
-        table.check::<String>("from_region")?;
-        table.check::<Vec<String>>("fields")?;
-        if let Some(kind) = table.get::<String>("transform")?.filter(|kind| !KINDS.contains(&kind.as_str())) {
+        let (kind, fields): (String, Vec<String>) = (table.or("transform", "direct")?, table.or_default("fields")?);
+        if !KINDS.contains(&kind.as_str()) {
             table.node.remark(
                 Remark::NoEffect,
                 format!("transform `{kind}` is read as `direct`"),
                 text::suggest(&kind, KINDS),
             );
         }
-        table.need("to_region")
+        if kind != "extract" {
+            table.no_effect(&["fields"], "unless `transform` is `extract`");
+        }
+        Ok(Mapping {
+            to: table.need("to_region")?,
+            from: table.or_default("from_region")?,
+            summarise: kind == "summarize",
+            fields: (kind == "extract").then_some(fields),
+        })
     };
     loosely(node, |table| {
-        ["from_blueprint", "to_blueprint"].iter().try_for_each(|key| table.check::<String>(key))?;
-        list(table, "mappings", |node| loosely(node, mapping))
+        let mappings = list(table, "mappings", |node| loosely(node, mapping))?;
+        Ok(Inheritance { from: table.or_default("from_blueprint")?, to: table.or_default("to_blueprint")?, mappings })
     })
 }
 

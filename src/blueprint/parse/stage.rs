@@ -1,7 +1,7 @@
 //! Reads `[stages.<name>]`.
 
 use super::{MAX_REGIONS, declarations, loosely, strict, taint_tracking};
-use crate::blueprint::{FanOut, Mode, Point, PointStyle, RegionDecl, Stage, ToolRouting};
+use crate::blueprint::{FanOut, Mode, Point, PointStyle, RegionDecl, Stage, ToolRouting, Workers};
 use crate::context::TOOL_RESULTS;
 use crate::document::{Named, Node, Parsed, Read, Table};
 use crate::mime::Pattern;
@@ -36,7 +36,6 @@ impl Read for Stage {
         let declared_mode = table.get("mode")?;
         let is = |mode| declared_mode == Some(mode);
         table.check::<String>("description")?;
-        table.check::<bool>("requires_children")?;
         table.check::<bool>("shell_hint")?;
 
         let (fan_out, points) = (fan_out(&table)?, table.or_default("interaction_points")?);
@@ -67,6 +66,7 @@ impl Read for Stage {
             transition_prompt: table.get("transition_prompt")?,
             allow_complete: table.or("allow_complete", is(Mode::Output))?,
             require_output: table.or_default::<bool>("require_output")? || is(Mode::Output),
+            requires_children: table.or_default("requires_children")?,
             accepts_messages: table.or("accepts_messages", true)?,
             allow_as_worker: table.or_default("allow_as_worker")?,
             batch_tool_hint: table.get("batch_tool_hint")?,
@@ -87,8 +87,10 @@ impl Read for Stage {
             fan_out: is(Mode::FanOut).then_some(fan_out),
             hooks: strict(&table, "hooks", hooks)?.unwrap_or_default(),
         };
-        if is(Mode::Output) && !stage.grants(Tool::SubmitOutput) {
-            stage.tools.push(Tool::SubmitOutput.name().to_owned());
+        for (mode, tool) in [(Mode::Output, Tool::SubmitOutput), (Mode::FanOut, Tool::FanOut)] {
+            if is(mode) && !stage.grants(tool) {
+                stage.tools.push(tool.name().to_owned());
+            }
         }
         if is(Mode::Output) && table.get("require_output")? == Some(false) {
             table.no_effect(&["require_output"], "in an output stage, which always requires one");
@@ -159,13 +161,16 @@ fn tool_routing(table: &Table) -> Parsed<ToolRouting> {
 }
 
 fn fan_out(table: &Table) -> Parsed<FanOut> {
-    table.check::<String>("split_prompt")?;
-    ["max_workers", "max_items", "max_attempts"].iter().try_for_each(|key| table.check::<usize>(key))?;
-    let sources = FAN_OUT_KEYS[..3].iter().map(|key| table.get::<String>(key)).collect::<Parsed<Vec<_>>>()?;
+    let sources = FAN_OUT_KEYS.iter().zip([Workers::Agent, Workers::Stage, Workers::Query]);
+    let workers =
+        sources.filter_map(|(key, source)| Some(table.get(key).transpose()?.map(source))).collect::<Parsed<_>>()?;
     let on_failure = table.find("on_worker_failure").map(|node| node.word(&[("continue", false), ("fail_all", true)]));
     Ok(FanOut {
-        worker_sources: sources.iter().flatten().count(),
-        worker_stage: table.get("worker_stage")?,
+        workers,
+        split_prompt: table.or_default::<String>("split_prompt")?.trim().to_owned(),
+        max_workers: Some(table.or("max_workers", 30usize)?).filter(|&max| max > 0),
+        max_items: table.get("max_items")?.filter(|&max| max > 0),
+        max_attempts: table.or("max_attempts", 3usize)?,
         merge_stage: table.get("merge_stage")?,
         fails_together: on_failure.transpose()?.unwrap_or(false),
         results_region: table.get("results_region")?,

@@ -13,7 +13,7 @@ use crate::run::{Plan, State, ToolOutput};
 use crate::toolset::{Action, Effect, Tool};
 
 impl Draft<'_> {
-    fn current_call(&self) -> Option<ToolCall> {
+    pub(super) fn current_call(&self) -> Option<ToolCall> {
         self.state.batch.as_ref()?.current().cloned()
     }
 
@@ -49,7 +49,7 @@ impl Draft<'_> {
             Ok((tool, action)) => self.permit(tool, &action, call)?.map(|()| action),
             Err(refusal) => Err(refusal),
         };
-        if !self.state.batch.as_ref()?.started {
+        if !self.state.batch.as_ref()?.started && !matches!(action, Ok(Action::Effect(Effect::Shell { .. }))) {
             let written = match &action {
                 Ok(Action::Effect(effect)) => effect.written_path(),
                 _ => None,
@@ -63,6 +63,8 @@ impl Draft<'_> {
             Ok(Action::Question(question)) => self.question(question),
             Ok(Action::RuntimeInfo) => Some(ToolOutput::ok(runtime_info(self.state, self.plan))),
             Ok(Action::Submit(submission)) => self.submit(submission),
+            Ok(Action::Agent(call)) => self.delegate(call),
+            Ok(Action::Split(split)) => self.fan_out(split, call),
         }
     }
 
@@ -197,6 +199,15 @@ impl Draft<'_> {
             return self
                 .fail_stage(format!("the output limit cut off a tool call {} times in a row", MAX_BAD_REPLIES + 1));
         }
+        match self.state.visit.merged.clone().filter(|_| {
+            self.stage().fan_out.is_some() && batch.turn.calls().iter().any(|call| call.name == Tool::FanOut.name())
+        }) {
+            Some(Err(why)) => return self.fail_stage(why),
+            Some(Ok(())) if self.go_to_merge() => return,
+            Some(Ok(())) => return self.end_stage(),
+            None => {}
+        }
+        let Some(batch) = &self.state.batch else { return };
         // After a failure in the same reply the model may want to change its answer, so it gets its turn.
         if batch.submitted && !batch.any_failed && self.ends_at_submission() {
             return self.end_stage();

@@ -4,6 +4,7 @@ use super::Draft;
 use crate::blueprint::{Edge, RegionDecl, Seed, TASK, Transform};
 use crate::context::{Change, Entry, Region, RegionSpec, Role, STAGE_INSTRUCTIONS, Volatility};
 use crate::run::record::*;
+use crate::run::{Origin, Seeded};
 use crate::toolset::Tool;
 
 impl Draft<'_> {
@@ -62,6 +63,7 @@ impl Draft<'_> {
         self.move_in(crossing.to);
         crossing.report.iter().for_each(|report| self.file_report(report));
         self.report_progress();
+        self.recall_last_round();
         let refreshes = |region: &&RegionDecl| matches!(region.seed, Some(Seed::Tools { each_stage: true, .. }));
         self.seed(
             self.plan.blueprint.regions.iter().filter(refreshes).map(|region| region.name().to_owned()).collect(),
@@ -141,8 +143,12 @@ impl Draft<'_> {
         self.seed(regions);
     }
 
-    pub(super) fn seeded(&mut self, seeds: Vec<(String, String)>) {
-        for (name, content) in seeds {
+    pub(super) fn seeded(&mut self, seeds: Vec<Seeded>) {
+        for Seeded { region: name, text: content, origin } in seeds {
+            if let Origin::Parent { summarise } = origin {
+                self.inherit(&name, &content, summarise);
+                continue;
+            }
             if let Some(budget) = self
                 .region(&name)
                 .map(|region| region.spec.budget)
@@ -160,5 +166,20 @@ impl Draft<'_> {
             });
         }
         self.open_stage();
+    }
+
+    fn inherit(&mut self, name: &str, content: &str, summarise: bool) {
+        let Some(region) = self.region(name) else {
+            return self.log(format!("what the parent hands on to region `{name}` is lost: there is no such region"));
+        };
+        // What is to be summarised may be over the budget until then.
+        let (room, tokens) =
+            (if summarise { usize::MAX } else { region.room(self.state.seen) }, crate::text::tokens(content));
+        self.change(region.force(Entry::text(&crate::text::cut(content, room)), self.state.seen));
+        if summarise {
+            self.note(Note::WantsSummary(name.to_owned()));
+        } else if tokens > room {
+            self.log(format!("what the parent hands on to region `{name}` was cut from {tokens} tokens to {room}"));
+        }
     }
 }

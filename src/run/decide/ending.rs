@@ -20,6 +20,13 @@ impl<'a> Draft<'a> {
     /// The model has said that it is done.
     pub(super) fn end_stage(&mut self) {
         let stage = self.stage();
+        // A message that came during the last reply gets an answer too.
+        if self.state.has_mail() && self.planned().max_iterations.is_none_or(|max| self.state.visit.replies < max) {
+            return self.prepare_turn();
+        }
+        if self.must_join() {
+            return;
+        }
         let is_input = |name: &str| self.plan.blueprint.inputs().any(|(_, input)| input.name() == name);
         let layout =
             self.plan.blueprint.layout_of(stage).iter().filter(|region| region.required && stage.can_write_context());
@@ -42,10 +49,27 @@ impl<'a> Draft<'a> {
             self.note(Note::OutputForced);
         }
         unfilled.iter().for_each(|region| self.note(Note::RegionAbandoned(region.name().to_owned())));
+        if let Some(fan_out) = stage.fan_out.as_ref().filter(|_| self.state.visit.merged.is_none()) {
+            if self.may_retry(Retry::Split, fan_out.max_attempts) {
+                return self
+                    .remind("This stage ends with a call to fan_out. Call it with the work items, or with none.");
+            }
+            self.note(Note::SplitDegraded);
+            self.file_report(&Report {
+                region: ERROR_REPORT.into(),
+                text: format!("Stage `{}` never split its work, so no worker ran.", stage.name),
+            });
+            if self.go_to_merge() {
+                return;
+            }
+        }
         self.review(false);
     }
 
     pub(super) fn out_of_iterations(&mut self) {
+        if self.must_join() {
+            return;
+        }
         self.note(Note::IterationCapHit);
         let text = format!(
             "Stage `{}` used all its {} iterations before it finished.",
@@ -58,7 +82,9 @@ impl<'a> Draft<'a> {
             Some(edge) => self.cross(edge, Some(report)),
             None => {
                 self.file_report(&report);
-                self.review(false);
+                if !self.go_to_merge() {
+                    self.review(false);
+                }
             }
         }
     }
@@ -185,6 +211,12 @@ impl<'a> Draft<'a> {
                 "stage `{}` {why} without the required output being submitted",
                 self.stage().name
             )));
+        }
+        if !self.state.inbox.is_empty() {
+            self.log(format!(
+                "the run ended with {} that no stage took",
+                crate::text::count(self.state.inbox.len(), "message")
+            ));
         }
         self.stop(self.stale_output().map_or(Stop::Complete, Stop::Failed));
     }

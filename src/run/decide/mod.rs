@@ -4,6 +4,7 @@
 //! on until the run needs something from outside again, which it states as its [`Phase`], or stops.
 
 mod batch;
+mod children;
 mod crossing;
 mod ending;
 mod memo;
@@ -14,6 +15,7 @@ mod room;
 mod submit;
 
 pub use batch::runtime_info;
+pub use children::SOURCES_INDEX;
 
 use super::event::{self, Event};
 use super::plan::StagePlan;
@@ -40,7 +42,7 @@ impl Decision {
 
     /// Makes `later` part of this decision. A frame has one time, and a reload gives it to every record.
     pub fn append(&mut self, later: Self) {
-        self.at = later.at;
+        self.at = if later.records.is_empty() { self.at } else { later.at };
         self.records.extend(later.records);
         self.events.extend(later.events);
     }
@@ -66,10 +68,12 @@ pub fn decide(state: &mut State, plan: &Plan, env: &dyn Env, outcome: Outcome) -
         Outcome::Ran(output) => draft.tool_ran(output),
         Outcome::Collected(artifacts) => draft.collected(artifacts),
         Outcome::Seeded(seeds) => draft.seeded(seeds),
+        Outcome::Admitted => draft.record(Record::ToolStarted(None)),
+        Outcome::Delivering => draft.deliver(),
+        Outcome::Delegated(output) => draft.delegated(output),
+        Outcome::WorkersEnded(ends) => draft.workers_ended(ends),
+        Outcome::Joined(outstanding) => draft.joined(outstanding),
         Outcome::Resumed(terms) => draft.resume(terms),
-    }
-    if let Some(limit) = draft.limit_reached() {
-        draft.stop(Stop::Limit(limit));
     }
     draft.decision
 }
@@ -176,21 +180,8 @@ impl<'a> Draft<'a> {
             Phase::Opening => self.open_stage(),
             Phase::Reviewing { editing } => self.review(editing),
             Phase::Seeding(regions) => self.resume_seeding(regions),
+            Phase::Delegating { .. } | Phase::FanningOut | Phase::Joining { .. } => {}
             Phase::Working | Phase::Summarising(_) | Phase::Routing { .. } | Phase::Crossing(_) => {}
         }
-    }
-
-    /// The limit that forbids the model call that would come next.
-    fn limit_reached(&self) -> Option<Limit> {
-        let (state, budget) = (&*self.state, self.plan.budget);
-        let calls_model =
-            matches!(state.phase, Phase::Working | Phase::Routing { .. } | Phase::Summarising(_) | Phase::Crossing(_));
-        let limits = [
-            (Limit::Cost, budget.max_cost_usd.is_some_and(|max| state.totals.cost_priced_usd >= max)),
-            (Limit::Tokens, budget.max_tokens.is_some_and(|max| state.totals.tokens() >= max)),
-            (Limit::Turns, state.phase == Phase::Working && budget.max_turns.is_some_and(|max| state.turns >= max)),
-            (Limit::Time, budget.max_time_ms.is_some_and(|max| state.worked(self.decision.at) >= max)),
-        ];
-        limits.into_iter().find(|(_, reached)| *reached && calls_model && state.stop.is_none()).map(|(limit, _)| limit)
     }
 }

@@ -45,9 +45,8 @@ impl Draft<'_> {
             _ => result,
         };
         // A pointer would defeat these: they read a region out, or carry a person's words.
-        let speaks_to_model = tool.is_some_and(|tool| {
-            (Tool::ContextWrite..=Tool::EditDocument).contains(&tool) || tool == Tool::SubmitOutput
-        });
+        let speaks_to_model =
+            tool.is_some_and(|tool| tool.uses_context() || tool.asks_a_person() || tool.group().is_none());
         let name = match routing.regions.get(&call.name) {
             None if speaks_to_model => return result,
             _ if !routing.keep_results && self.region("scratch").is_some() => "scratch",

@@ -32,7 +32,15 @@ impl Draft<'_> {
             let is_new = region.entries().skip(index).take(count).any(|entry| entry.role != Role::Summary);
             is_new.then(|| Summary { region: spec.name.clone(), index, count, instructions: None })
         };
-        self.state.context.visible().find_map(due)
+        let inherited = self.state.wants_summary.iter().filter_map(|name| self.region(name)).find_map(|region| {
+            Some(Summary {
+                region: region.name().to_owned(),
+                index: region.len().checked_sub(1)?,
+                count: 1,
+                instructions: None,
+            })
+        });
+        inherited.or_else(|| self.state.context.visible().find_map(due))
     }
 
     /// `reader` is the stage that will read the summary. One that failed leaves the region as it is.
@@ -43,10 +51,16 @@ impl Draft<'_> {
             "" => Err("the summary was empty".to_owned()),
             written => Ok(format!("[Summary of earlier {name}]\n{written}")),
         });
+        let is_inherited = self.state.wants_summary.contains(name);
         self.note(Note::Summarised { region: name.clone(), ok: result.is_ok() });
         let written = match result {
             Ok(written) => written,
-            Err(why) => return self.log(format!("region `{name}` was not summarised: {why}")),
+            Err(why) => {
+                if is_inherited {
+                    self.edit(name, Region::trim);
+                }
+                return self.log(format!("region `{name}` was not summarised: {why}"));
+            }
         };
         let is_history = |region: &&Region| {
             region.spec.kind == Kind::CompactHistory

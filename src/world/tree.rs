@@ -1,0 +1,231 @@
+//! A root run and all below it: what they have used together, and taking them up from the disk.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::Shared;
+use super::held::{Core, Run};
+use super::steer::Manner;
+use crate::config::Budget;
+use crate::error::Result;
+use crate::model::Totals;
+use crate::run::{Limit, Millis, Record, State, Stop};
+use crate::{lock, store};
+
+pub(super) struct Tree {
+    pub root: String,
+    inner: Mutex<Inner>,
+}
+
+#[derive(Default)]
+struct Inner {
+    /// By depth and id, so that parents come first.
+    held: BTreeMap<(usize, String), Arc<Run>>,
+    /// Every run that it has had.
+    size: usize,
+    budget: Budget,
+    totals: Totals,
+    turns: u64,
+    turns_in_flight: u64,
+    /// The root's working time up to `working_since`. It runs on after the root's end, for the runs that outlive it.
+    banked: Millis,
+    working_since: Option<Millis>,
+    is_armed: bool,
+}
+
+/// A turn that has been allowed and not yet counted.
+pub(super) struct Turn(Option<Arc<Tree>>);
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|tree| lock(&tree.inner).turns_in_flight -= 1);
+    }
+}
+
+impl Inner {
+    fn time_left(&self) -> Option<Millis> {
+        let worked = self.banked + self.working_since.map_or(0, |since| store::now().saturating_sub(since));
+        self.budget.max_time_ms.map(|max| max.saturating_sub(worked))
+    }
+}
+
+impl Tree {
+    pub fn new(root: &str) -> Arc<Self> {
+        Arc::new(Self { root: root.to_owned(), inner: Mutex::default() })
+    }
+
+    pub fn add(&self, run: &Arc<Run>) {
+        lock(&self.inner).held.insert((run.ancestors.len(), run.id.clone()), run.clone());
+    }
+
+    /// Whether that was the last one held.
+    pub fn remove(&self, run: &Run) -> bool {
+        let mut inner = lock(&self.inner);
+        inner.held.remove(&(run.ancestors.len(), run.id.clone()));
+        inner.held.is_empty()
+    }
+
+    /// The run `id` and those below it that have not ended, parents first.
+    pub fn under(&self, id: &str) -> Vec<Arc<Run>> {
+        let is_under = |run: &&Arc<Run>| run.id == id || run.ancestors.iter().any(|ancestor| ancestor == id);
+        lock(&self.inner).held.values().filter(is_under).cloned().collect()
+    }
+
+    /// Counts one more run, unless there are `max` already.
+    pub fn grow(&self, max: Option<usize>) -> bool {
+        let mut inner = lock(&self.inner);
+        let has_room = max.is_none_or(|max| inner.size < max);
+        inner.size += usize::from(has_room);
+        has_room
+    }
+
+    pub fn count(&self, state: &State, records: &[Record]) {
+        let mut inner = lock(&self.inner);
+        for record in records {
+            match record {
+                Record::Called(call) => inner.totals.add(&call.usage),
+                Record::Replied { .. } => inner.turns += 1,
+                _ => {}
+            }
+        }
+        if state.id() == self.root && !state.stop.as_ref().is_some_and(Stop::is_final) {
+            (inner.banked, inner.working_since) = (state.banked, state.working_since);
+        }
+    }
+
+    /// Whether another model call may be made. Turns under way count, so that limit is never passed.
+    pub fn admit_call(self: &Arc<Self>, is_turn: bool) -> Result<Turn, Limit> {
+        let mut inner = lock(&self.inner);
+        let budget = inner.budget;
+        let limits = [
+            (Limit::Cost, budget.max_cost_usd.is_some_and(|max| inner.totals.cost_priced_usd >= max)),
+            (Limit::Tokens, budget.max_tokens.is_some_and(|max| inner.totals.tokens() >= max)),
+            (Limit::Turns, is_turn && budget.max_turns.is_some_and(|max| inner.turns + inner.turns_in_flight >= max)),
+            (Limit::Time, inner.time_left() == Some(0)),
+        ];
+        limits.into_iter().find(|(_, reached)| *reached).map_or(Ok(()), |(limit, _)| Err(limit))?;
+        inner.turns_in_flight += u64::from(is_turn);
+        Ok(Turn(is_turn.then(|| self.clone())))
+    }
+
+    pub fn set_budget(self: &Arc<Self>, shared: &Arc<Shared>, budget: Budget) {
+        let mut inner = lock(&self.inner);
+        // A timer that is set for a later deadline would come too late for this one.
+        inner.is_armed &= inner.budget.max_time_ms == budget.max_time_ms;
+        inner.budget = budget;
+        drop(inner);
+        self.arm(shared);
+    }
+
+    /// Sets the timer for the deadline. Call it whenever the root's clock may have started.
+    pub fn arm(self: &Arc<Self>, shared: &Arc<Shared>) {
+        let mut inner = lock(&self.inner);
+        let Some(left) = inner.time_left().filter(|_| !inner.is_armed && shared.sets_runs_to_work()) else { return };
+        inner.is_armed = true;
+        drop(inner);
+        let tree = Arc::downgrade(self);
+        shared.after(Duration::from_millis(left), move |shared| {
+            let Some(tree) = tree.upgrade() else { return };
+            let mut inner = lock(&tree.inner);
+            inner.is_armed = false;
+            let (left, is_running) = (inner.time_left(), inner.working_since.is_some());
+            drop(inner);
+            match left {
+                Some(0) if is_running => shared.stop_tree(&tree, &tree.root, &Stop::Limit(Limit::Time), Manner::AtOnce),
+                _ if is_running => tree.arm(shared),
+                _ => {}
+            }
+        });
+    }
+}
+
+impl Shared {
+    /// The tree of `root`, with every member that has not ended held. The `claiming` lock must be.
+    ///
+    /// Nothing is set to work. A member that was working is marked an orphan, and its core is left loaded.
+    pub(super) fn adopt(self: &Arc<Self>, root: &str) -> Result<Arc<Tree>> {
+        if let Some(tree) = lock(&self.registry).trees.get(root) {
+            return Ok(tree.clone());
+        }
+        let tree = Tree::new(root);
+        let mut pending = vec![(root.to_owned(), false)];
+        while let Some((id, is_under_cancelled)) = pending.pop() {
+            let state = match self.adopt_member(&tree, &id) {
+                Ok(Some(state)) => state,
+                Ok(None) => continue,
+                Err(error) if id == root || error.kind == crate::error::ErrorKind::Busy => {
+                    tree.under(root).iter().for_each(|run| run.give_away(self));
+                    return Err(error);
+                }
+                // Its parent will find it failed.
+                Err(error) => {
+                    log::warn!("{}", error.message);
+                    continue;
+                }
+            };
+            let is_cancelled = state.has_ended && !state.is_final;
+            // A cancellation that a crash cut short is carried through.
+            if let Some(run) = self.held(&id).filter(|_| is_under_cancelled && state.was_working) {
+                run.stop(self, &Stop::CancelledFromAbove, Manner::AtOnce)?;
+            }
+            pending.extend(state.children.into_iter().map(|child| (child, is_cancelled || is_under_cancelled)));
+        }
+        Ok(tree)
+    }
+
+    fn adopt_member(self: &Arc<Self>, tree: &Arc<Tree>, id: &str) -> Result<Option<Member>> {
+        // Only an unfinished run is marked, but a copy of the runs directory may have lost its markers.
+        let ended = if self.runs.is_marked(id) { None } else { self.runs.load_if_any(id)?.filter(State::has_ended) };
+        let (state, writer) = match ended {
+            Some(state) => (state, None),
+            None => match self.runs.claim(&self.host, id)? {
+                Some((state, writer)) => (state, Some(writer)),
+                None => return Ok(None),
+            },
+        };
+        let member = Member {
+            children: state.children.clone(),
+            has_ended: state.has_ended(),
+            is_final: state.stop.as_ref().is_some_and(Stop::is_final),
+            was_working: state.stop.is_none(),
+        };
+        let mut inner = lock(&tree.inner);
+        inner.size += 1;
+        inner.turns += state.turns;
+        inner.totals.merge(&state.totals);
+        if id == tree.root {
+            inner.budget = state.terms.budget.or(self.settings.get().config.limits.budget);
+            (inner.banked, inner.working_since) =
+                (state.worked(state.updated_at), (member.was_working || member.is_final).then(store::now));
+        }
+        drop(inner);
+        match writer {
+            Some(writer) if member.has_ended => writer.close(&state),
+            Some(writer) => drop(self.hold_claimed(tree, Core::new(state, writer))),
+            None => {}
+        }
+        Ok(Some(member))
+    }
+
+    pub(super) fn hold_claimed(self: &Arc<Self>, tree: &Arc<Tree>, core: Core) -> Arc<Run> {
+        let run = Run::hold(self, tree, &core.state);
+        let mut slot = lock(&run.core);
+        let is_orphan = core.state.awaits_a_host();
+        lock(&run.pulse).is_orphan = is_orphan;
+        *slot = Some(core);
+        if !is_orphan {
+            Core::put_aside(&mut slot);
+        }
+        drop(slot);
+        run
+    }
+}
+
+/// What the walk of a tree needs to know of a run.
+struct Member {
+    children: Vec<String>,
+    has_ended: bool,
+    is_final: bool,
+    was_working: bool,
+}
