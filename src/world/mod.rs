@@ -150,7 +150,13 @@ impl AgentWorld {
     /// All later updates of one run and those below it, or of every run. A slow reader never holds a run up.
     pub fn watch(&self, run_id: Option<&str>) -> Receiver<Update> {
         let (updates, received) = crossbeam_channel::unbounded();
-        lock(&self.0.watchers).push(Watcher { run_id: run_id.map(str::to_owned), updates });
+        lock(&self.0.watchers).push(Watcher { run_id: run_id.map(str::to_owned), updates: updates.clone() });
+        // The journals cannot tell a latecomer this.
+        let members = run_id.and_then(|id| Some(self.0.held(id)?.tree.under(id))).unwrap_or_default();
+        let _ = members
+            .iter()
+            .find_map(|run| lock(&run.pulse).failure.clone())
+            .map(|error| updates.send(Update::Broken(error)).is_ok());
         received
     }
 

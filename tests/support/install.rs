@@ -1,7 +1,7 @@
 //! The built binary with a home, an agent directory and a workdir of its own.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
@@ -73,6 +73,19 @@ impl Running {
     pub fn signal(mut self, signal: Signal) -> Done {
         rustix::process::kill_process(Pid::from_child(self.child()), signal).unwrap();
         self.finish()
+    }
+
+    /// Reads stdout up to the first event that `is_wanted` accepts. A byte at a time, so that no later one is lost.
+    #[track_caller]
+    pub fn until_event(&mut self, is_wanted: impl Fn(&Value) -> bool) -> Value {
+        let lines = BufReader::with_capacity(1, self.child().stdout.as_mut().unwrap()).lines();
+        lines.map(|line| serde_json::from_str(&line.unwrap()).unwrap()).find(is_wanted).expect("the event never came")
+    }
+
+    #[track_caller]
+    pub fn until_stderr(&mut self, part: &str) {
+        let mut lines = BufReader::with_capacity(1, self.child().stderr.as_mut().unwrap()).lines();
+        assert!(lines.any(|line| line.unwrap().contains(part)), "`{part}` never came");
     }
 
     /// Fails the test if the process hangs.
@@ -212,6 +225,41 @@ impl Lev {
         report
     }
 
+    /// A daemon that has taken up its runs, and is killed when this is dropped.
+    #[track_caller]
+    pub fn daemon(&self) -> Running {
+        self.daemon_of(&mut self.command(&["daemon", "--detached"]))
+    }
+
+    #[track_caller]
+    pub fn daemon_of(&self, command: &mut Command) -> Running {
+        let mut daemon = Running::start(command);
+        assert_eq!(daemon.until_event(|_| true), serde_json::json!({ "Ok": null }));
+        daemon
+    }
+
+    /// Hands a run to the daemon.
+    #[track_caller]
+    pub fn spawn(&self, flags: &[&str]) -> Value {
+        self.exec(&[&["run", "../probe", "--task", "the task", "--json"], flags].concat()).exits(0).json()
+    }
+
+    /// The closing object of a watcher, which must exit with `code`.
+    #[track_caller]
+    pub fn outcome(&self, run: &Value, code: i32) -> Value {
+        self.on("watch", run, &["--json"]).exits(code).json()
+    }
+
+    /// Waits for the run to ask, and gives the request's id.
+    #[track_caller]
+    pub fn question(&self, run: &Value) -> String {
+        self.outcome(run, 4)["interactions"][0]["id"].as_str().unwrap().to_owned()
+    }
+
+    pub fn install(&self, name: &str, blueprint: &str) {
+        put(&self.data().join("agents").join(name).join("agent.leviath"), manifest(name, blueprint));
+    }
+
     /// A command on the run that `report` is of.
     pub fn on(&self, command: &str, report: &Value, flags: &[&str]) -> Done {
         self.exec(&[&[command, report["run_id"].as_str().unwrap()], flags].concat())
@@ -237,6 +285,14 @@ impl Lev {
             .flatten()
             .filter(|entry| entry.file_type().is_file());
         files.map(|file| String::from_utf8_lossy(&fs::read(file.path()).unwrap()).into_owned()).collect()
+    }
+}
+
+impl Drop for Lev {
+    fn drop(&mut self) {
+        if self.data().join("daemon.pid").exists() {
+            let _ = self.command(&["daemon", "stop"]).output();
+        }
     }
 }
 

@@ -25,6 +25,8 @@ pub struct Reply {
     finish: Option<&'static str>,
     /// Writes the whole response, after which the connection is closed.
     raw: Option<Raw>,
+    /// The reply waits for a message on this, or for its end.
+    gate: Option<crossbeam_channel::Receiver<()>>,
 }
 
 pub fn say(text: &str) -> Reply {
@@ -54,6 +56,14 @@ pub fn shell(command: &str) -> Reply {
 
 pub fn submit(content: &str) -> Reply {
     call("submit_output", json!({ "content": content }))
+}
+
+/// Items `i0`, `i1` and so on.
+pub fn split(count: usize) -> Reply {
+    call(
+        "fan_out",
+        json!({ "items": (0..count).map(|n| json!({ "id": format!("i{n}"), "context": { "n": n } })).collect::<Vec<_>>() }),
+    )
 }
 
 pub fn raw(respond: impl Fn(&mut dyn Connection) -> io::Result<()> + Send + Sync + 'static) -> Reply {
@@ -98,6 +108,12 @@ pub fn silence() -> Reply {
 }
 
 impl Reply {
+    /// Held back until the sender is dropped.
+    pub fn held(self) -> (Self, crossbeam_channel::Sender<()>) {
+        let (release, gate) = crossbeam_channel::unbounded();
+        (Self { gate: Some(gate), ..self }, release)
+    }
+
     pub fn cut_off(self) -> Self {
         Self { finish: Some("length"), ..self }
     }
@@ -163,6 +179,11 @@ impl Request {
 
     pub fn results(&self) -> Vec<String> {
         self.messages().iter().filter(|message| message["role"] == "tool").map(text_in).collect()
+    }
+
+    /// The id of a worker's item.
+    pub fn item(&self) -> String {
+        self.text().split_once("Work item id: ").unwrap().1.lines().next().unwrap().to_owned()
     }
 
     pub fn tools(&self) -> Vec<&str> {
@@ -290,6 +311,7 @@ impl Model {
             let request = Request::new(head, serde_json::from_slice(&body)?);
             let streams = request.body["stream"] == true;
             let (reply, number) = self.take(request);
+            let _ = reply.gate.as_ref().map(|gate| gate.recv());
             match &reply.raw {
                 Some(raw) => return raw(&mut **connection.get_mut()),
                 None => connection.get_mut().write_all(completion(&reply, number, streams).as_bytes())?,
