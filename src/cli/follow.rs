@@ -222,6 +222,7 @@ impl Follower<'_> {
                     self.show(&event);
                 }
                 Update::Halted => has_halted = true,
+                Update::RollCall => {}
                 Update::Broken(error) => {
                     let run_id = Some(self.subject.run_id.clone());
                     return Ok(Some(Report { run_id, status: Some(Status::Error), ..error.into() }));

@@ -205,7 +205,7 @@ pub fn ps(args: &Args) -> Result<u8> {
         older,
     });
     let [runs, finished] = [&held, &finished].map(|runs| runs.iter().map(|run| Row::new(run, true, now)).collect());
-    let listing = Listing { runs, finished, health, disk };
+    let listing = Listing { runs, finished, health: health.or(disk.is_none().then(Health::default)), disk };
     if args.has(&JSON) { out::json(&listing) } else { out::line(&listing.describe(now)) }.map(|()| 0)
 }
 

@@ -19,11 +19,17 @@ use crate::world::{AgentWorld, Role};
 /// A run that is changing hands is held for a moment by a process that takes no requests.
 pub const HANDOVER: Duration = Duration::from_secs(10);
 
-/// The process that holds the run, or any of those below it.
+/// The process that holds the run, or any other of its tree.
 pub fn holder(paths: &Paths, run_id: &str) -> Option<Address> {
     let runs = Runs::new(paths.runs.clone());
-    let below = || runs.load_tree(run_id).ok()?.iter().find_map(|run| runs.holder(run.id()));
-    runs.address_of(&runs.holder(run_id).or_else(below)?)
+    let of_tree = || {
+        let state = runs.load(run_id).ok()?;
+        runs.load_tree(state.start.ancestors.first().map_or(run_id, String::as_str))
+            .ok()?
+            .iter()
+            .find_map(|run| runs.holder(run.id()))
+    };
+    runs.address_of(&runs.holder(run_id).or_else(of_tree)?)
 }
 
 /// Through the process that holds the run, or else straight to its journal. True if there is such a process.
@@ -87,7 +93,7 @@ pub fn cancel(args: &Args) -> Result<u8> {
     }
     let status = Runs::new(paths.runs).load_if_any(run_id)?.map(|state| state.status());
     match status.filter(|status| *status != crate::run::Status::Cancelled) {
-        Some(status) => out::line(&format!("not cancelled: the run had ended as {status}")),
+        Some(status) => out::line(&format!("the run had ended as {status}; nothing below it is at work now")),
         None => out::line("cancelled"),
     }
     .map(|()| 0)

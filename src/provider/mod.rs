@@ -39,7 +39,7 @@ pub struct Providers {
     registered: HashMap<String, Arc<dyn Provider>>,
     /// Each with the time when it goes stale.
     listings: Mutex<HashMap<String, (Option<Listing>, Instant)>>,
-    gates: Mutex<HashMap<String, gate::Gate>>,
+    gates: HashMap<String, Arc<Mutex<gate::Gate>>>,
     /// By `provider/model`.
     quirks: Mutex<HashMap<String, Quirks>>,
 }
@@ -52,13 +52,25 @@ pub struct Retrying<'a> {
 }
 
 impl Providers {
-    pub fn new(config: Arc<Config>, registered: HashMap<String, Arc<dyn Provider>>) -> Self {
+    /// A provider that is the same as in `previous` keeps its rate limit's count and its breaker.
+    pub fn new(config: Arc<Config>, registered: HashMap<String, Arc<dyn Provider>>, previous: Option<&Self>) -> Self {
+        let gate = |provider: &config::Provider| {
+            let is_same = |old: &config::Provider| {
+                (&old.base_url, &old.api_key, &old.headers.0)
+                    == (&provider.base_url, &provider.api_key, &provider.headers.0)
+            };
+            let kept = previous.filter(|previous| previous.config.provider(&provider.name).is_some_and(is_same));
+            (
+                provider.name.clone(),
+                kept.and_then(|previous| previous.gates.get(&provider.name).cloned()).unwrap_or_default(),
+            )
+        };
         Self {
+            gates: config.providers.iter().map(gate).collect(),
             redactor: config.redactor(),
             config,
             registered,
             listings: Mutex::default(),
-            gates: Mutex::default(),
             quirks: Mutex::default(),
         }
     }
@@ -79,17 +91,17 @@ impl Providers {
     }
 
     fn gate<T>(&self, provider: &str, action: impl FnOnce(&mut gate::Gate) -> T) -> T {
-        action(lock(&self.gates).entry(provider.to_owned()).or_default())
+        action(&mut lock(&self.gates.get(provider).cloned().unwrap_or_default()))
     }
 
     /// The providers that are out of service.
     pub fn down(&self) -> Vec<Down> {
-        lock(&self.gates).iter().filter_map(|(name, gate)| gate.down(name, Instant::now())).collect()
+        self.gates.iter().filter_map(|(name, gate)| lock(gate).down(name, Instant::now())).collect()
     }
 
     /// Gives every provider a new chance.
     pub fn forgive(&self) {
-        lock(&self.gates).values_mut().for_each(gate::Gate::succeeded);
+        self.gates.values().for_each(|gate| lock(gate).succeeded());
     }
 
     pub(crate) fn session<'a>(&'a self, interrupt: &'a Interrupt, connections: &'a mut Connections) -> Session<'a> {

@@ -15,6 +15,7 @@ pub struct Flags {
     pub output_forced: usize,
     pub replies_truncated: usize,
     pub splits_degraded: usize,
+    pub messages_lost: usize,
     pub searches_run: usize,
     pub searches_empty: usize,
     pub workspace_lost: bool,
@@ -31,6 +32,7 @@ impl Flags {
         self.output_forced += other.output_forced;
         self.replies_truncated += other.replies_truncated;
         self.splits_degraded += other.splits_degraded;
+        self.messages_lost += other.messages_lost;
         let new: Vec<String> = other
             .required_regions_abandoned
             .iter()
@@ -46,7 +48,8 @@ impl Flags {
             (self.max_iterations_hit, "stage", "ran out of iterations"),
             (self.gates_forced, "gate", "gave way unmet"),
             (self.output_forced, "stage", "ended without submitting a required output"),
-            (self.splits_degraded, "fan-out", "gave no results"),
+            (self.splits_degraded, "fan-out", "gave no results, or more than its region holds"),
+            (self.messages_lost, "message", "reached no stage"),
             (self.replies_truncated, "stage", "ended on a reply that the output limit cut off"),
         ];
         let counted = counted.into_iter().filter(|(times, ..)| *times > 0);

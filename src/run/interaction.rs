@@ -28,6 +28,9 @@ pub struct Interaction {
     pub kind: InteractionKind,
     pub prompt: String,
     pub options: Vec<String>,
+    /// Other text is refused, since it would pass for an approval.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub only_options: bool,
     pub tool_name: Option<String>,
     pub tool_arguments: Option<serde_json::Value>,
     pub required: bool,
@@ -75,6 +78,7 @@ impl Interaction {
             kind,
             prompt: prompt.into(),
             options: options.iter().map(|option| (*option).to_owned()).collect(),
+            only_options: false,
             tool_name: None,
             tool_arguments: None,
             required: true,
@@ -112,10 +116,26 @@ impl Interaction {
             (ToolApproval, Answer::Choice(index)) => {
                 Ok([Scope::Once, Scope::Stage, Scope::Run].get(index).map_or(deny, |scope| Answer::Approve(*scope)))
             }
+            (MultipleChoice, Answer::Text(said)) if self.only_options => {
+                let meant =
+                    self.options.iter().find(|option| same_answer(&option.to_lowercase(), &said.to_lowercase()));
+                meant
+                    .cloned()
+                    .map(Answer::Text)
+                    .ok_or_else(|| format!("`{said}` is none of the options: {}", self.options.join(", ")))
+            }
             (FreeText | EditText | MultipleChoice, answer @ Answer::Text(_))
             | (Confirm | ToolApproval, answer @ Answer::Approve(_))
             | (_, answer @ (Answer::Deny { .. } | Answer::Absent)) => Ok(answer),
             (kind, _) => Err(format!("this is a {kind} request, which is answered with {}", self.answered_by())),
         }
     }
+}
+
+/// Equal but for the kind of dash and the amount of white space.
+pub(super) fn same_answer(a: &str, b: &str) -> bool {
+    let plain = |answer: &str| {
+        answer.replace(['‐', '‑', '‒', '–', '—', '−'], "-").split_whitespace().collect::<Vec<_>>().join(" ")
+    };
+    plain(a) == plain(b)
 }

@@ -21,13 +21,13 @@ pub mod view;
 use std::time::Duration;
 
 pub use child::*;
-pub use decide::{Decision, SOURCES_INDEX, begin, decide, note, runtime_info};
+pub use decide::{Decision, SOURCES_INDEX, TREE_IS_FULL, begin, decide, note, runtime_info};
 pub use flags::Flags;
 pub use interaction::{Answer, Interaction, InteractionKind, Scope};
 pub use ledger::StageLedger;
 pub use plan::Plan;
 pub use record::*;
-pub use state::State;
+pub use state::{State, time_covered};
 
 use crate::model::{Failure, Reply, Request};
 use crate::toolset::{Action, AgentCall, ArtifactRef, Effect, Tool};
@@ -168,7 +168,7 @@ pub fn next(state: &State, plan: &Plan) -> Step {
         Phase::Tools | Phase::Delegating { .. } => tool_step(state, plan).unwrap_or(Step::Stopped),
         Phase::FanningOut => Step::Supervise(workers(state)),
         Phase::Joining { outstanding } => Step::Join { outstanding: *outstanding },
-        Phase::Opening | Phase::Reviewing { .. } => Step::Stopped,
+        Phase::Opening | Phase::Reviewing { .. } | Phase::Held { .. } => Step::Stopped,
     }
 }
 

@@ -208,6 +208,10 @@ pub enum Phase {
     Joining {
         outstanding: usize,
     },
+    /// A pause has caught it as its stage, or with `finishing` the whole run, was about to end.
+    Held {
+        finishing: bool,
+    },
     Summarising(Summary),
     /// The stage's checkpoints.
     Reviewing {
@@ -362,6 +366,7 @@ pub enum Note {
         failure: Option<String>,
     },
     SplitDegraded,
+    MessagesLost,
     /// All children have ended.
     Joined,
     Stuck,

@@ -46,6 +46,8 @@ pub struct State {
     /// Working time up to `working_since`.
     pub banked: Millis,
     pub working_since: Option<Millis>,
+    /// From when to when it was itself at work, rather than waiting for others.
+    pub spells: Vec<(Millis, Millis)>,
 
     /// The context as of the stage's latest call. The model has not read what is newer.
     pub(super) seen: Moment,
@@ -139,8 +141,8 @@ pub struct Fan {
     pub planned: usize,
     /// From a worker's run id to its item.
     pub running: BTreeMap<String, usize>,
-    /// Items and their results, in the order of their ends.
-    pub ended: Vec<(usize, Result<String, String>)>,
+    /// By item.
+    pub ended: BTreeMap<usize, Result<String, String>>,
 }
 
 #[derive(Clone, Debug)]
@@ -230,6 +232,11 @@ impl State {
     }
 
     pub fn apply(&mut self, record: &Record, at: Millis) {
+        if self.status() == Status::Running && !matches!(record, Record::Started(_) | Record::Resumed) {
+            let begun =
+                self.spells.pop_if(|(_, end)| *end == self.updated_at).map_or(self.updated_at, |(begun, _)| begun);
+            self.spells.push((begun, at));
+        }
         match record {
             Record::Started(start) => {
                 self.stages = vec![StageLedger::default(); start.stages.len()];
@@ -275,7 +282,7 @@ impl State {
             Record::FannedOut(plan) => {
                 self.last_round = plan.items.iter().map(|item| item.id.clone()).collect();
                 self.fan =
-                    Some(Fan { plan: (**plan).clone(), planned: 0, running: BTreeMap::new(), ended: Vec::new() });
+                    Some(Fan { plan: (**plan).clone(), planned: 0, running: BTreeMap::new(), ended: BTreeMap::new() });
             }
             Record::WorkerEnded { run_id, result } => {
                 self.fan
@@ -433,6 +440,7 @@ impl State {
             }
             Note::Merged { failure } => (self.fan, visit.merged) = (None, Some(failure.clone().map_or(Ok(()), Err))),
             Note::SplitDegraded => flags.splits_degraded += 1,
+            Note::MessagesLost => flags.messages_lost += self.inbox.len(),
             Note::Joined => visit.joined = true,
             Note::Touched(region) => drop(visit.touched.insert(region.clone())),
             Note::Edited(path) => *visit.edits.entry(path.clone()).or_default() += 1,
@@ -474,4 +482,18 @@ impl State {
             Note::WorkspaceLost => flags.workspace_lost = true,
         }
     }
+}
+
+/// How long at least one of `spells` lasted: the working time of a tree of runs.
+pub fn time_covered(mut spells: Vec<(Millis, Millis)>) -> Millis {
+    spells.sort();
+    let mut reached = 0;
+    spells
+        .into_iter()
+        .map(|(begun, ended)| {
+            let new = ended.saturating_sub(begun.max(reached));
+            reached = reached.max(ended);
+            new
+        })
+        .sum()
 }

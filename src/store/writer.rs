@@ -168,7 +168,8 @@ impl Writer {
 
     /// Brings the views up to date, for a run that is being put aside.
     pub fn close(mut self, state: &State) {
-        if self.is_ahead || state.waits_for_children() || state.has_ended() && self.runs.is_marked(state.id()) {
+        if self.is_ahead || if state.has_ended() { self.runs.is_marked(state.id()) } else { state.waits_for_children() }
+        {
             self.update_views(state, state.status() != Status::Running);
         }
     }

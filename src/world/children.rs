@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::held::Run;
 use super::settings::Kit;
-use super::spawn::{Descent, SpawnSpec};
+use super::spawn::{Descent, Prepared, SpawnSpec};
 use super::steer::Manner;
 use super::{Amendment, Shared};
 use crate::blueprint::source::Source;
@@ -208,16 +208,31 @@ impl<'a> Parent<'a> {
             is_worker: child.is_worker,
             inherited: self.inheritance(&blueprint),
         };
-        let prepared = self.shared.prepare(settings, &spec, Some(descent), self.interrupt)?;
+        // Before its seeds, which may run commands.
+        if !self.run.tree.grow(settings.config.limits.max_agents_per_run) {
+            return Err(Error::failure(run::TREE_IS_FULL));
+        }
+        let launched = match self
+            .shared
+            .prepare(settings, &spec, Some(descent), self.interrupt)
+            .and_then(|prepared| self.launch(prepared))
+        {
+            // That this process is leaving is no fault of the child, which the next one will start.
+            Err(_) if !self.shared.sets_runs_to_work() => Ok(false),
+            launched => launched,
+        };
+        if !matches!(launched, Ok(true)) {
+            self.run.tree.shrink();
+        }
+        launched
+    }
+
+    fn launch(&self, mut child: Prepared) -> Result<bool> {
         // Under this run's lock, so that a stop of the tree either comes first or finds the child.
         let slot = lock(&self.run.core);
-        if self.interrupt.has_fired() || slot.as_ref().is_none_or(|core| core.state.stop.is_some()) {
-            return Ok(false);
-        }
-        if !self.run.tree.grow(settings.config.limits.max_agents_per_run) {
-            return Err(Error::failure("this tree of runs has as many agents as `max_agents_per_run` allows"));
-        }
-        self.shared.launch(&self.run.tree, prepared).map(|()| true)
+        let Some(core) = slot.as_ref().filter(|_| !self.interrupt.has_fired()) else { return Ok(false) };
+        core.state.stop.iter().for_each(|stop| child.stop(stop.clone()));
+        self.shared.launch(&self.run.tree, child).map(|()| true)
     }
 
     fn source(&self, agent: &Agent) -> Result<Source> {
@@ -266,7 +281,8 @@ impl<'a> Parent<'a> {
             let region = self.context.region(&mapping.from).filter(|region| !region.is_empty())?;
             let whole = region.entries().map(|entry| prompt::transcribe(entry)).collect::<Vec<_>>().join("\n\n");
             let extracted = mapping.fields.as_ref().and_then(|fields| {
-                let mut object: serde_json::Map<String, serde_json::Value> = serde_json::from_str(&whole).ok()?;
+                let mut object: serde_json::Map<String, serde_json::Value> =
+                    serde_json::from_str(whole.get(whole.find('{')?..=whole.rfind('}')?)?).ok()?;
                 object.retain(|name, _| fields.contains(name));
                 Some(serde_json::Value::Object(object).to_string())
             });

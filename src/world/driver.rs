@@ -110,13 +110,7 @@ impl<'a> Driver<'a> {
         if is_over(&lock(&run.pulse)) || !shared.sets_runs_to_work() {
             return None;
         }
-        let core = match run.load(shared, slot) {
-            Ok(core) => core,
-            Err(error) => {
-                run.break_down(shared, slot, error);
-                return None;
-            }
-        };
+        let core = run.load(shared, slot).ok()?;
         let is_orphan = std::mem::take(&mut lock(&run.pulse).is_orphan);
         let terms = core.state.terms.clone();
         let readied = match &core.kit {
@@ -147,10 +141,13 @@ impl<'a> Driver<'a> {
             Ok(permit) => permit,
             Err(patience) => return (slot, Next::Rest(patience)),
         };
-        let turn = match matches!(step, Step::Infer(_))
-            .then(|| run.tree.admit_call(core.state.phase == Phase::Working))
-            .transpose()
-        {
+        let admitted = match step {
+            Step::Infer(_) => run.tree.admit_call(core.state.phase == Phase::Working).map(Some),
+            // The deadline would end it at once, and leave its effect in doubt.
+            Step::Admit if run.tree.is_out_of_time() => Err(run::Limit::Time),
+            _ => Ok(None),
+        };
+        let turn = match admitted {
             Ok(turn) => turn,
             Err(limit) => {
                 drop((slot, permit));

@@ -35,6 +35,8 @@ pub(super) struct Core {
     pub flight: Option<Flight>,
     /// A title has been asked for and has not come.
     pub awaits_title: bool,
+    /// Its process died while it was working. Its clock stands until it is resumed.
+    pub is_left: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,7 +63,7 @@ pub(super) struct Pulse {
 
 impl Core {
     pub fn new(state: State, writer: Writer) -> Self {
-        Self { state, writer, kit: None, flight: None, awaits_title: false }
+        Self { state, writer, kit: None, flight: None, awaits_title: false, is_left: false }
     }
 
     pub fn put_aside(slot: &mut Option<Self>) {
@@ -69,13 +71,14 @@ impl Core {
     }
 
     pub fn note(&mut self, records: impl IntoIterator<Item = Record>) -> Decision {
-        run::note(&mut self.state, self.kit.as_ref().map(|kit| &*kit.plan), store::now(), records)
+        let at = if self.is_left { self.state.updated_at } else { store::now() };
+        run::note(&mut self.state, self.kit.as_ref().map(|kit| &*kit.plan), at, records)
     }
 
     /// Sets a stopped run going on `terms`, under the config as it is now.
     pub fn resume(&mut self, shared: &Shared, terms: Terms) -> Result<Decision> {
         let kit = shared.settings.get().kit(&self.state.start, &terms)?;
-        self.kit = Some(kit.clone());
+        (self.kit, self.is_left) = (Some(kit.clone()), false);
         Ok(match self.flight {
             // The step that it was paused in has not ended, so nothing is in doubt.
             Some(_) => self.note([Record::Resumed, Record::Terms(terms)]),
@@ -127,10 +130,16 @@ impl Run {
             return Err(Error::failure(format!("run {} has ended", self.id)));
         }
         pulse.failure.clone().map_or(Ok(()), Err)?;
+        let is_orphan = pulse.is_orphan;
         drop(pulse);
         match slot {
             Some(core) => Ok(core),
-            None => shared.runs.reopen(&self.id).map(|(state, writer)| slot.insert(Core::new(state, writer))),
+            None => match shared.runs.reopen(&self.id) {
+                Ok((state, writer)) => {
+                    Ok(slot.insert(Core { is_left: is_orphan && state.stop.is_none(), ..Core::new(state, writer) }))
+                }
+                Err(error) => Err(self.break_down(shared, slot, error)),
+            },
         }
     }
 
@@ -188,7 +197,7 @@ impl Run {
 
     /// Lets the world know of a decision that is stored.
     pub fn announce(self: &Arc<Self>, shared: &Arc<Shared>, state: &State, decision: Decision) {
-        self.tree.count(state, &decision.records);
+        self.tree.count(shared, state, &decision.records);
         let headline = Headline::of(state);
         let stop =
             state.stop.as_ref().filter(|_| decision.records.iter().any(|record| matches!(record, Record::Stopped(_))));
@@ -236,7 +245,6 @@ impl Run {
                 decision.append(
                     core.resume(shared, terms).unwrap_or_else(|error| core.note([Record::Stopped(error.into())])),
                 );
-                self.tree.arm(shared);
             }
             Ok(decision)
         })
@@ -248,6 +256,7 @@ impl Run {
         log::error!("{}", error.message);
         *slot = None;
         self.dismiss_driver();
+        self.tree.excuse(&self.id);
         lock(&self.pulse).failure = Some(error.clone());
         lock(&shared.journal).failed(&error);
         if let Some(headline) = shared.runs.show_failure(&self.id, &error.message) {

@@ -94,6 +94,8 @@ pub enum Update {
     Halted,
     /// One of them stopped because its journal could not be read or written.
     Broken(Error),
+    /// Nothing has happened. Sending it shows which watchers have left.
+    RollCall,
 }
 
 struct Watcher {

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::SpawnSpec;
-use crate::blueprint::{Blueprint, Dependency, Need, TASK};
+use crate::blueprint::source::Source;
+use crate::blueprint::{Blueprint, Dependency, Need, TASK, Workers};
 use crate::config::Config;
 use crate::config::install::Paths;
 use crate::error::{Error, Result};
@@ -42,13 +43,25 @@ pub(super) fn check_needs(
 }
 
 /// What the caller may expect and will not get.
-pub(super) fn doubts(config: &Config, blueprint: &Blueprint, spec: &SpawnSpec, workdir: &Path) -> Vec<String> {
+pub(super) fn doubts(
+    paths: &Paths,
+    config: &Config,
+    blueprint: &Blueprint,
+    spec: &SpawnSpec,
+    workdir: &Path,
+) -> Vec<String> {
     let remarks = blueprint
         .remarks
         .iter()
         .map(|(_, problem)| format!("{}; {}", problem.in_file(spec.source.label()), problem.fix));
     let mut doubts: Vec<String> = remarks.collect();
     for stage in &blueprint.stages {
+        if let Some(Workers::Agent(name)) = stage.fan_out.as_ref().and_then(|fan_out| fan_out.workers.first()) {
+            let missing = Source::find(name, spec.source.directory(), Some(paths), Some(config)).err();
+            doubts.extend(
+                missing.map(|error| format!("no worker of stage `{}` can start: {}", stage.name, error.message)),
+            );
+        }
         let unknown = stage.tools.iter().filter(|name| !name.starts_with('@') && Tool::named(name).is_none());
         let fix = |name| {
             text::nearest(name, Tool::all().map(Tool::name))

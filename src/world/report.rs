@@ -127,7 +127,7 @@ impl Report {
             usage,
             flags,
             turns: tree.iter().map(|member| member.turns).sum(),
-            working_ms: state.worked(state.updated_at),
+            working_ms: crate::run::time_covered(tree.iter().flat_map(|member| member.spells.clone()).collect()),
             cause: stop.cloned(),
             is_detached: state.terms.detached,
         })

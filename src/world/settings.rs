@@ -52,7 +52,7 @@ struct Loaded {
 impl Current {
     pub fn new(paths: &Paths, given: Option<Config>, registered: HashMap<String, Arc<dyn Provider>>) -> Result<Self> {
         let stamps = given.is_none().then(|| paths.config_stamps());
-        let settings = Settings::new(paths, given.map_or_else(|| paths.load_config(), Ok)?, &registered);
+        let settings = Settings::new(paths, given.map_or_else(|| paths.load_config(), Ok)?, &registered, None);
         Ok(Self { registered, inner: Mutex::new(Loaded { settings, stamps, problem: None }) })
     }
 
@@ -73,7 +73,7 @@ impl Current {
                 read.as_ref().err().map(|error| format!("{}; the last good settings stay in force", error.message));
             loaded.problem.iter().for_each(|problem| log::warn!("{problem}"));
             if let Ok(config) = read {
-                loaded.settings = Settings::new(paths, config, &self.registered);
+                loaded.settings = Settings::new(paths, config, &self.registered, Some(&loaded.settings));
             }
             loaded.stamps = Some(stamps);
         }
@@ -93,10 +93,15 @@ fn cached<T>(cache: &Mutex<HashMap<String, Arc<T>>>, key: &str, make: impl FnOnc
 }
 
 impl Settings {
-    fn new(paths: &Paths, config: Config, registered: &HashMap<String, Arc<dyn Provider>>) -> Arc<Self> {
+    fn new(
+        paths: &Paths,
+        config: Config,
+        registered: &HashMap<String, Arc<dyn Provider>>,
+        previous: Option<&Self>,
+    ) -> Arc<Self> {
         let config = Arc::new(config);
         Arc::new(Self {
-            providers: Providers::new(config.clone(), registered.clone()),
+            providers: Providers::new(config.clone(), registered.clone(), previous.map(|previous| &previous.providers)),
             config,
             config_path: paths.config.clone(),
             protected: paths.protected(),

@@ -16,7 +16,9 @@ use crate::config::choice::Chooser;
 use crate::error::{Error, ErrorKind, Result};
 use crate::interrupt::Interrupt;
 use crate::model::Model;
-use crate::run::{self, Decision, Outcome, OutputRequest, Record, Seeded, StageStart, Start, State, Status, Terms};
+use crate::run::{
+    self, Decision, Outcome, OutputRequest, Record, Seeded, StageStart, Start, State, Status, Stop, Terms,
+};
 use crate::store::{self, Runs};
 use crate::{lock, text};
 
@@ -67,11 +69,17 @@ pub(super) struct Prepared {
     first: Decision,
 }
 
+impl Prepared {
+    pub fn stop(&mut self, stop: Stop) {
+        self.first.append(run::note(&mut self.state, None, store::now(), [Record::Stopped(stop)]));
+    }
+}
+
 impl AgentWorld {
     /// Starts `count` runs alike. The daemon has them on disk when this returns.
     pub fn spawn(&self, spec: &SpawnSpec, count: usize) -> Result<Spawned> {
         let shared = &self.0;
-        let problem = shared.settings.refresh(&shared.paths);
+        let problem = shared.refresh();
         let settings = shared.settings.get();
         let mut spawned = Spawned {
             complaints: problem.into_iter().chain(settings.config.complaints(&shared.paths.config)).collect(),
@@ -132,7 +140,6 @@ impl AgentWorld {
         let (warnings, tree) = (logged.collect(), Tree::new(&id));
         key_lock.iter().try_for_each(|key| key.assign(&id))?;
         tree.grow(None);
-        tree.count(&prepared.state, &[]);
         tree.set_budget(shared, prepared.kit.plan.budget);
         shared.launch(&tree, prepared).map(|()| (id, warnings))
     }
@@ -174,7 +181,7 @@ impl Shared {
         settings.check_safeguards()?;
         let workdir = settings.workdir(&spec.workdir)?;
         preflight::check_needs(&self.paths, config, &blueprint, spec, workdir.root())?;
-        let mut warnings = preflight::doubts(config, &blueprint, spec, workdir.root());
+        let mut warnings = preflight::doubts(&self.paths, config, &blueprint, spec, workdir.root());
         let mut start = Start {
             run_id,
             agent_name: blueprint.name.clone(),

@@ -54,10 +54,6 @@ impl Amendment {
     }
 }
 
-fn root_of(state: &State) -> &str {
-    state.start.ancestors.first().map_or(state.id(), String::as_str)
-}
-
 fn has_ended(id: &str, status: Status) -> Error {
     Error::failure(format!("run {id} has ended: it is {status}"))
 }
@@ -86,7 +82,7 @@ impl AgentWorld {
     pub fn cancel(&self, id: &str) -> Result<()> {
         let tree = match self.0.held(id) {
             Some(run) => run.tree.clone(),
-            None => self.0.claim_tree(root_of(&self.0.runs.load(id)?))?,
+            None => self.0.claim_tree(&self.0.runs.load(id)?)?,
         };
         self.0.try_stop_tree(&tree, id, &Stop::Cancelled("the run was cancelled".to_owned()), Manner::AtOnce)
     }
@@ -107,12 +103,12 @@ impl AgentWorld {
             shared.publish((&[], id), [Update::Halted]);
             return Ok(false);
         }
-        shared.settings.refresh(&shared.paths);
+        shared.refresh();
         let (settings, terms) = (shared.settings.get(), amendment.apply(&state.terms, shared.role));
         // Before anything is changed, so that a resume that cannot work leaves the run as it was.
         let budget = if is_final { None } else { Some(settings.kit(&state.start, &terms)?.plan.budget) };
         let is_new_here = shared.held(id).is_none();
-        let tree = shared.adopt(root_of(&state))?;
+        let tree = shared.adopt_around(&state)?;
         let Some(budget) = budget else {
             shared.publish((&[], id), [Update::Halted]);
             tree.under(&tree.root).iter().for_each(|run| run.poke(shared));
@@ -121,6 +117,20 @@ impl AgentWorld {
         settings.providers.forgive();
         shared.revive(&tree, &state)?;
         tree.set_budget(shared, budget);
+        if let (Role::Daemon, Some(Stop::Limit(_)), Some(limit)) = (shared.role, &state.stop, tree.limit_reached()) {
+            let fix = format!("raise it: lev resume {id} --{} ...", limit.name().replace('_', "-"));
+            return Err(Error::failure(format!("run {id} is still at its `{limit}` limit")).fix(fix));
+        }
+        // The rest of the tree is this host's now, and counts against the same limits.
+        for run in
+            tree.under(&tree.root).iter().filter(|run| run.id != id && !run.ancestors.iter().any(|above| above == id))
+        {
+            run.change(shared, |core| {
+                let own = Terms { budget: terms.budget, detached: terms.detached, ..core.state.terms.clone() };
+                Ok(core.note((own != core.state.terms).then_some(Record::Terms(own))))
+            })
+            .unwrap_or_else(|error| log::warn!("{}", error.message));
+        }
 
         let mut acted = is_new_here || terms != state.terms;
         // From the bottom, so that no parent finds a child still cancelled.
@@ -128,7 +138,6 @@ impl AgentWorld {
             acted |= run.resume(shared, &terms, run.id == id)?;
         }
         tree.under(&tree.root).iter().filter(|run| lock(&run.pulse).is_orphan).for_each(|run| run.poke(shared));
-        tree.arm(shared);
         Ok(acted)
     }
 
@@ -137,8 +146,10 @@ impl AgentWorld {
         let _claiming = lock(&self.0.claiming);
         let members = self.0.held(id).map(|run| run.tree.under(&run.tree.root)).unwrap_or_default();
         // A parent that only waits for a stopped child is not at work either.
-        let is_busy =
-            |run: &Arc<Run>| lock(&run.pulse).failure.is_none() && lock(&run.headline).status == Status::Running;
+        let is_busy = |run: &Arc<Run>| {
+            let is_in_a_step = lock(&run.core).as_ref().is_some_and(|core| core.flight.is_some());
+            is_in_a_step || lock(&run.pulse).failure.is_none() && lock(&run.headline).status == Status::Running
+        };
         let is_stopped = |run: &Arc<Run>| !run.is_working() || lock(&run.pulse).failure.is_some();
         if self.0.role != Role::Daemon || members.iter().any(is_busy) || !members.iter().any(is_stopped) {
             return Err(Error::new(ErrorKind::Busy, format!("another process is at work on run {id}"))
@@ -193,9 +204,9 @@ impl AgentWorld {
 }
 
 impl Shared {
-    fn claim_tree(self: &Arc<Self>, root: &str) -> Result<Arc<Tree>> {
+    fn claim_tree(self: &Arc<Self>, state: &State) -> Result<Arc<Tree>> {
         let _claiming = lock(&self.claiming);
-        self.adopt(root)
+        self.adopt_around(state)
     }
 
     /// The run `id`, taken up from the disk if this world is a visitor.
@@ -205,7 +216,7 @@ impl Shared {
         }
         let state = self.runs.load(id)?;
         if self.role == Role::Visitor && !state.has_ended() {
-            self.claim_tree(root_of(&state))?;
+            self.claim_tree(&state)?;
         }
         self.held(id).ok_or_else(|| match state.has_ended() {
             true => has_ended(id, state.status()),
@@ -239,13 +250,17 @@ impl Shared {
         if !state.has_ended() {
             return Ok(());
         }
-        let below = self
-            .runs
-            .load_tree(state.id())?
-            .into_iter()
-            .skip(1)
-            .filter(|below| below.stop == Some(Stop::CancelledFromAbove));
-        for id in [state.id().to_owned()].into_iter().chain(below.map(|below| below.id().to_owned())) {
+        // Parents come first. What was cancelled by name stays so, with all that it took along.
+        let (mut reached, mut ids) = (HashSet::from([state.id().to_owned()]), vec![state.id().to_owned()]);
+        for below in self.runs.load_tree(state.id())?.into_iter().skip(1) {
+            if below.start.ancestors.last().is_some_and(|parent| reached.contains(parent))
+                && !matches!(below.stop, Some(Stop::Cancelled(_)))
+            {
+                reached.insert(below.id().to_owned());
+                ids.extend((below.stop == Some(Stop::CancelledFromAbove)).then(|| below.id().to_owned()));
+            }
+        }
+        for id in ids {
             if let Some((state, writer)) = self.runs.claim(&self.host, &id)? {
                 // Loaded until it is resumed: putting an ended run aside would let go of it.
                 let run = Run::hold(self, tree, &state);
@@ -265,7 +280,7 @@ impl Shared {
             if !state.terms.detached {
                 return Ok(());
             }
-            let tree = self.adopt(root_of(&state))?;
+            let tree = self.adopt_around(&state)?;
             for run in tree.under(&tree.root) {
                 if lock(&run.pulse).is_orphan {
                     run.poke(self);
@@ -273,7 +288,6 @@ impl Shared {
                     run.await_answer(self, &self.runs.load(&run.id)?);
                 }
             }
-            tree.arm(self);
             Ok(())
         };
         match take_up() {
@@ -296,10 +310,11 @@ impl Run {
             || matches!(headline.waiting_on, Some(Children { .. } | FanOutWorkers { .. }))
     }
 
-    /// A run that has stopped already keeps its reason, unless this is its end.
+    /// A run that has stopped already keeps its reason, unless this is its end, or a pause that an answer must not undo.
     pub(super) fn stop(self: &Arc<Self>, shared: &Arc<Shared>, stop: &Stop, manner: Manner) -> Result<()> {
         let mut slot = lock(&self.core);
-        let is_idle = slot.is_none() && !self.is_working() && !stop.is_end();
+        let overrides = stop.is_end() || *stop == Stop::Paused && lock(&self.headline).status == Status::WaitingInput;
+        let is_idle = slot.is_none() && !self.is_working() && !overrides;
         if is_idle || lock(&self.pulse).is_released {
             return Ok(());
         }
@@ -307,13 +322,18 @@ impl Run {
             // Cancelling is worth another try at the journal.
             lock(&self.pulse).failure = None;
         }
-        let core = self.load(shared, &mut slot)?;
+        // One whose journal cannot be read is let go of, so that those who wait for it go on.
+        let core = self.load(shared, &mut slot).inspect_err(|_| {
+            if stop.is_end() {
+                self.release(shared)
+            }
+        })?;
         // The tools end before the journal says that the run has.
         if manner == Manner::AtOnce || manner == Manner::AfterCommand && core.flight != Some(Flight::Command) {
             self.dismiss_driver();
             core.flight = None;
         }
-        let decision = if core.state.stop.is_none() || stop.is_end() {
+        let decision = if core.state.stop.is_none() || overrides {
             core.note([Record::Stopped(stop.clone())])
         } else {
             Decision::default()

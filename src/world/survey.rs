@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::pool::Lane;
-use super::{AgentWorld, Role, Shared};
+use super::{AgentWorld, Role, Shared, Update};
 use crate::error::Error;
 use crate::provider::Down;
 use crate::run::Status;
@@ -104,7 +104,7 @@ impl JournalHealth {
 impl AgentWorld {
     pub fn survey(&self) -> Survey {
         let shared = &self.0;
-        let config_error = shared.settings.refresh(&shared.paths);
+        let config_error = shared.refresh();
         shared.forget_old();
         let settings = shared.settings.get();
         let caps = &settings.config.limits.caps;
@@ -153,6 +153,14 @@ impl AgentWorld {
 }
 
 impl Shared {
+    /// Follows the config file, and gives the reason if it cannot.
+    pub(super) fn refresh(self: &Arc<Self>) -> Option<String> {
+        let problem = self.settings.refresh(&self.paths);
+        // A cap may have been raised.
+        self.serve_queues();
+        problem
+    }
+
     pub(super) fn remember(&self, ended: Headline) {
         let mut registry = lock(&self.registry);
         // Only a cancelled run can end twice.
@@ -169,9 +177,9 @@ impl Shared {
     /// The one wake-up of an idle daemon.
     pub(super) fn keep_house(self: &Arc<Self>) {
         self.after(HOUSEKEEPING_INTERVAL, |shared| {
-            shared.settings.refresh(&shared.paths);
-            shared.serve_queues();
+            shared.refresh();
             shared.forget_old();
+            lock(&shared.watchers).retain(|watcher| watcher.updates.send(Update::RollCall).is_ok());
             shared.keep_house();
         });
     }

@@ -1,6 +1,6 @@
 //! A root run and all below it: what they have used together, and taking them up from the disk.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -8,9 +8,9 @@ use super::Shared;
 use super::held::{Core, Run};
 use super::steer::Manner;
 use crate::config::Budget;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::model::Totals;
-use crate::run::{Limit, Millis, Record, State, Stop};
+use crate::run::{self, Limit, Millis, Record, State, Status, Stop};
 use crate::{lock, store};
 
 pub(super) struct Tree {
@@ -28,7 +28,9 @@ struct Inner {
     totals: Totals,
     turns: u64,
     turns_in_flight: u64,
-    /// The root's working time up to `working_since`. It runs on after the root's end, for the runs that outlive it.
+    /// The members that are themselves at work. The tree's clock runs while there is one.
+    running: HashSet<String>,
+    /// Working time up to `working_since`.
     banked: Millis,
     working_since: Option<Millis>,
     is_armed: bool,
@@ -44,9 +46,34 @@ impl Drop for Turn {
 }
 
 impl Inner {
+    fn worked(&self) -> Millis {
+        self.banked + self.working_since.map_or(0, |since| store::now().saturating_sub(since))
+    }
+
     fn time_left(&self) -> Option<Millis> {
-        let worked = self.banked + self.working_since.map_or(0, |since| store::now().saturating_sub(since));
-        self.budget.max_time_ms.map(|max| max.saturating_sub(worked))
+        self.budget.max_time_ms.map(|max| max.saturating_sub(self.worked()))
+    }
+
+    fn reached(&self, is_turn: bool) -> Option<Limit> {
+        let budget = self.budget;
+        let limits = [
+            (Limit::Cost, budget.max_cost_usd.is_some_and(|max| self.totals.cost_priced_usd >= max)),
+            (Limit::Tokens, budget.max_tokens.is_some_and(|max| self.totals.tokens() >= max)),
+            (Limit::Turns, is_turn && budget.max_turns.is_some_and(|max| self.turns + self.turns_in_flight >= max)),
+            (Limit::Time, self.time_left() == Some(0)),
+        ];
+        limits.into_iter().find(|(_, reached)| *reached).map(|(limit, _)| limit)
+    }
+
+    fn set_running(&mut self, id: &str, is_running: bool) {
+        let has_changed = if is_running {
+            !self.running.contains(id) && self.running.insert(id.to_owned())
+        } else {
+            self.running.remove(id)
+        };
+        if has_changed {
+            (self.banked, self.working_since) = (self.worked(), (!self.running.is_empty()).then(store::now));
+        }
     }
 }
 
@@ -63,6 +90,7 @@ impl Tree {
     pub fn remove(&self, run: &Run) -> bool {
         let mut inner = lock(&self.inner);
         inner.held.remove(&(run.ancestors.len(), run.id.clone()));
+        inner.set_running(&run.id, false);
         inner.held.is_empty()
     }
 
@@ -80,7 +108,25 @@ impl Tree {
         has_room
     }
 
-    pub fn count(&self, state: &State, records: &[Record]) {
+    pub fn shrink(&self) {
+        lock(&self.inner).size -= 1;
+    }
+
+    /// For a member that stops with no record of it.
+    pub fn excuse(&self, id: &str) {
+        lock(&self.inner).set_running(id, false);
+    }
+
+    /// The limit that leaves no room for another turn.
+    pub fn limit_reached(&self) -> Option<Limit> {
+        lock(&self.inner).reached(true)
+    }
+
+    pub fn is_out_of_time(&self) -> bool {
+        lock(&self.inner).time_left() == Some(0)
+    }
+
+    pub fn count(self: &Arc<Self>, shared: &Arc<Shared>, state: &State, records: &[Record]) {
         let mut inner = lock(&self.inner);
         for record in records {
             match record {
@@ -89,22 +135,15 @@ impl Tree {
                 _ => {}
             }
         }
-        if state.id() == self.root && !state.stop.as_ref().is_some_and(Stop::is_final) {
-            (inner.banked, inner.working_since) = (state.banked, state.working_since);
-        }
+        inner.set_running(state.id(), state.status() == Status::Running);
+        drop(inner);
+        self.arm(shared);
     }
 
     /// Whether another model call may be made. Turns under way count, so that limit is never passed.
     pub fn admit_call(self: &Arc<Self>, is_turn: bool) -> Result<Turn, Limit> {
         let mut inner = lock(&self.inner);
-        let budget = inner.budget;
-        let limits = [
-            (Limit::Cost, budget.max_cost_usd.is_some_and(|max| inner.totals.cost_priced_usd >= max)),
-            (Limit::Tokens, budget.max_tokens.is_some_and(|max| inner.totals.tokens() >= max)),
-            (Limit::Turns, is_turn && budget.max_turns.is_some_and(|max| inner.turns + inner.turns_in_flight >= max)),
-            (Limit::Time, inner.time_left() == Some(0)),
-        ];
-        limits.into_iter().find(|(_, reached)| *reached).map_or(Ok(()), |(limit, _)| Err(limit))?;
+        inner.reached(is_turn).map_or(Ok(()), Err)?;
         inner.turns_in_flight += u64::from(is_turn);
         Ok(Turn(is_turn.then(|| self.clone())))
     }
@@ -118,10 +157,15 @@ impl Tree {
         self.arm(shared);
     }
 
-    /// Sets the timer for the deadline. Call it whenever the root's clock may have started.
-    pub fn arm(self: &Arc<Self>, shared: &Arc<Shared>) {
+    /// Sets the timer for the deadline, if the clock is running.
+    fn arm(self: &Arc<Self>, shared: &Arc<Shared>) {
         let mut inner = lock(&self.inner);
-        let Some(left) = inner.time_left().filter(|_| !inner.is_armed && shared.sets_runs_to_work()) else { return };
+        let Some(left) = inner
+            .time_left()
+            .filter(|_| !inner.is_armed && inner.working_since.is_some() && shared.sets_runs_to_work())
+        else {
+            return;
+        };
         inner.is_armed = true;
         drop(inner);
         let tree = Arc::downgrade(self);
@@ -141,20 +185,34 @@ impl Tree {
 }
 
 impl Shared {
+    /// The tree that `state` is in. Below a journal that cannot be read, a run is a tree of its own.
+    pub(super) fn adopt_around(self: &Arc<Self>, state: &State) -> Result<Arc<Tree>> {
+        for root in &state.start.ancestors {
+            match self.adopt(root) {
+                Ok(tree) if state.has_ended() || self.held(state.id()).is_some() => {
+                    return Ok(self.held(state.id()).map_or(tree, |run| run.tree.clone()));
+                }
+                Err(error) if error.kind == ErrorKind::Busy => return Err(error),
+                _ => {}
+            }
+        }
+        self.adopt(state.id())
+    }
+
     /// The tree of `root`, with every member that has not ended held. The `claiming` lock must be.
     ///
     /// Nothing is set to work. A member that was working is marked an orphan, and its core is left loaded.
-    pub(super) fn adopt(self: &Arc<Self>, root: &str) -> Result<Arc<Tree>> {
+    fn adopt(self: &Arc<Self>, root: &str) -> Result<Arc<Tree>> {
         if let Some(tree) = lock(&self.registry).trees.get(root) {
             return Ok(tree.clone());
         }
         let tree = Tree::new(root);
-        let mut pending = vec![(root.to_owned(), false)];
+        let (mut pending, mut spells) = (vec![(root.to_owned(), false)], Vec::new());
         while let Some((id, is_under_cancelled)) = pending.pop() {
             let state = match self.adopt_member(&tree, &id) {
                 Ok(Some(state)) => state,
                 Ok(None) => continue,
-                Err(error) if id == root || error.kind == crate::error::ErrorKind::Busy => {
+                Err(error) if id == root || error.kind == ErrorKind::Busy => {
                     tree.under(root).iter().for_each(|run| run.give_away(self));
                     return Err(error);
                 }
@@ -169,8 +227,10 @@ impl Shared {
             if let Some(run) = self.held(&id).filter(|_| is_under_cancelled && state.was_working) {
                 run.stop(self, &Stop::CancelledFromAbove, Manner::AtOnce)?;
             }
+            spells.extend(state.spells);
             pending.extend(state.children.into_iter().map(|child| (child, is_cancelled || is_under_cancelled)));
         }
+        lock(&tree.inner).banked = run::time_covered(spells);
         Ok(tree)
     }
 
@@ -186,6 +246,7 @@ impl Shared {
         };
         let member = Member {
             children: state.children.clone(),
+            spells: state.spells.clone(),
             has_ended: state.has_ended(),
             is_final: state.stop.as_ref().is_some_and(Stop::is_final),
             was_working: state.stop.is_none(),
@@ -194,21 +255,20 @@ impl Shared {
         inner.size += 1;
         inner.turns += state.turns;
         inner.totals.merge(&state.totals);
-        if id == tree.root {
+        // Every member that can go on has the same, and one that has ended keeps what it had.
+        if id == tree.root || !member.has_ended && inner.held.is_empty() {
             inner.budget = state.terms.budget.or(self.settings.get().config.limits.budget);
-            (inner.banked, inner.working_since) =
-                (state.worked(state.updated_at), (member.was_working || member.is_final).then(store::now));
         }
         drop(inner);
         match writer {
             Some(writer) if member.has_ended => writer.close(&state),
-            Some(writer) => drop(self.hold_claimed(tree, Core::new(state, writer))),
+            Some(writer) => self.hold_claimed(tree, Core { is_left: member.was_working, ..Core::new(state, writer) }),
             None => {}
         }
         Ok(Some(member))
     }
 
-    pub(super) fn hold_claimed(self: &Arc<Self>, tree: &Arc<Tree>, core: Core) -> Arc<Run> {
+    fn hold_claimed(self: &Arc<Self>, tree: &Arc<Tree>, core: Core) {
         let run = Run::hold(self, tree, &core.state);
         let mut slot = lock(&run.core);
         let is_orphan = core.state.awaits_a_host();
@@ -217,14 +277,13 @@ impl Shared {
         if !is_orphan {
             Core::put_aside(&mut slot);
         }
-        drop(slot);
-        run
     }
 }
 
 /// What the walk of a tree needs to know of a run.
 struct Member {
     children: Vec<String>,
+    spells: Vec<(Millis, Millis)>,
     has_ended: bool,
     is_final: bool,
     was_working: bool,

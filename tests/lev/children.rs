@@ -261,3 +261,82 @@ fn transforms_fill_a_childs_regions() {
     ["go north", r#"{"kept":1}"#, "in short", "count the sheep"].iter().for_each(|part| assert_has(&seen, part));
     ["private", "a long tale"].iter().for_each(|part| assert_lacks(&seen, part));
 }
+
+#[test]
+fn every_worker_has_its_section_of_a_small_region_or_the_run_is_flagged() {
+    let ids = || (0..20).map(|n| format!("{}/file{n}.rs", "deep/".repeat(16)));
+    for (budget, code) in [(2000, 0), (400, 3)] {
+        let lev = splitting("", 0, |item| {
+            Some(if item.ends_with("file19.rs") { fail(400, "refused") } else { submit(&"words ".repeat(500)) })
+        });
+        lev.define(&format!(
+            "found = {{ kind = 'pinned', max_tokens = {budget} }}\n{}",
+            fan_out("results_region = 'found'")
+        ));
+        lev.model.always(
+            "split",
+            call("fan_out", json!({ "items": ids().map(|id| json!({ "id": id })).collect::<Vec<_>>() })),
+        );
+        lev.report(&["--strict"], code);
+        assert_eq!(merged(&lev).matches("## worker ").count() == 20 && merged(&lev).contains("FAILED"), code == 0);
+    }
+}
+
+#[test]
+fn a_full_tree_leaves_items_out_and_fails_nothing() {
+    let lev = splitting("on_worker_failure = 'fail_all'", 3, |_| None);
+    lev.configure("limits.max_agents_per_run = 2");
+    assert_has(lev.run(&[]).exits(0).stderr, "Not run, for `max_agents_per_run`: i1, i2");
+}
+
+#[test]
+fn an_answer_does_not_undo_the_pause_of_a_tree() {
+    let lev = splitting("", 1, |_| Some(write("x", "y")));
+    let run = lev.spawn(&[]);
+    let request = lev.question(&run);
+    lev.on("pause", &run, &[]).exits(0);
+    lev.exec(&["respond", &request, "--approve"]).exits(0);
+    assert_eq!((statuses(&lev), lev.get("x")), (vec!["paused".to_owned(); 2], None));
+    lev.on("resume", &run, &[]).exits(0);
+    lev.outcome(&run, 0);
+    assert!(lev.get("x").is_some());
+}
+
+#[test]
+fn the_deadline_holds_for_a_child_whose_parent_waits_for_a_person() {
+    let lev = Lev::new("[stages.a]\navailable_tools = ['spawn_agent', 'write_file']");
+    lev.install("kid", "[stages.kid]");
+    lev.model.always("kid", silence());
+    lev.model.on("a", [spawn("kid", false) + write("x", "y")]);
+    let run = lev.spawn(&["--max-time", "1s"]);
+    assert!(
+        lev.on("watch", &run, &["--on-ask", "wait", "--json"]).exits(3).json()["working_ms"].as_u64().unwrap() >= 990
+    );
+    lev.exec(&["daemon", "restart"]).exits(0);
+    let kid = json!({ "run_id": lev.view(&run, "meta.json")["children"][0] });
+    assert_has(lev.on("resume", &kid, &[]).exits(1).stderr, "--max-time");
+}
+
+#[test]
+fn a_resume_revives_nothing_that_was_killed_by_name() {
+    let lev = Lev::new(PARENT);
+    lev.install("kid", "[stages.kid]\navailable_tools = ['spawn_agent']");
+    lev.install("grandkid", "[stages.grandkid]");
+    lev.model.on("kid", [spawn("grandkid", true)]);
+    lev.model.always("grandkid", silence());
+    lev.model.on("a", [spawn("kid", false), silence()]);
+    let run = lev.spawn(&[]);
+    lev.model.wait_for_requests(4);
+    lev.on("cancel", &json!({ "run_id": lev.view(&run, "meta.json")["children"][0] }), &[]).exits(0);
+    let own_kill = call("kill_agent", json!({ "agent_id": run["run_id"] }));
+    lev.model.on("a", [own_kill]);
+    lev.on("cancel", &run, &[]).exits(0);
+    for code in [5, 0] {
+        lev.on("resume", &run, &[]).exits(0);
+        lev.outcome(&run, code);
+    }
+    assert_eq!(
+        (statuses(&lev).iter().filter(|status| *status == "cancelled").count(), lev.model.seen("grandkid").len()),
+        (2, 1)
+    );
+}

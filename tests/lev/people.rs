@@ -1,9 +1,6 @@
 //! Approvals, questions and checkpoints, with and without a person there.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
-
-use rustix::pty;
 
 use crate::support::*;
 
@@ -124,19 +121,9 @@ fn an_expired_approval_is_a_refusal() {
 fn a_terminal_gets_a_live_line_and_the_question() {
     let lev = Lev::new(WRITER);
     lev.model.on("a", [write("x", "1"), write("y", "\x1b[2J")]);
-    let mut terminal =
-        File::from(pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC).unwrap());
-    pty::unlockpt(&terminal).unwrap();
-    let inside = || {
-        File::from(
-            pty::ioctl_tiocgptpeer(
-                &terminal,
-                pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC,
-            )
-            .unwrap(),
-        )
-    };
-    let running = Running::start(lev.run_command(&[]).stdin(inside()).stderr(inside()));
+    let terminal = Terminal::open();
+    let running = Running::start(lev.run_command(&[]).stdin(terminal.inside()).stderr(terminal.inside()));
+    let mut terminal = terminal.0;
     let mut screen = Vec::new();
     for typed in ["what?\n", "y\n", "n too risky\n"] {
         while !screen.ends_with(b"> ") {

@@ -140,14 +140,20 @@ fn a_damaged_run_hides_no_other_and_a_damaged_worker_only_fails() {
     lev.model.always("merge", submit("merged"));
     let _daemon = lev.daemon();
     lev.outcome(&runs[1], 0);
-    assert_has(lev.model.last().text(), "1 succeeded, 1 failed");
+    assert_has(lev.model.seen("merge")[0].text(), "1 succeeded, 1 failed");
+    // The workers of the damaged root are not left hanging either.
+    lev.view(&runs[0], "meta.json")["children"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .for_each(|id| drop(lev.outcome(&json!({ "run_id": id }), 0)));
     assert_eq!(lev.exec(&["ps", "--all"]).stdout.matches("unreadable: ").count(), 2);
 }
 
 #[test]
 fn a_journal_that_cannot_grow_stops_its_run_alone_and_can_go_on_later() {
     let lev = Lev::new("[stages.a]\navailable_tools = ['shell']");
-    let limited = ["-c", "trap '' XFSZ; ulimit -f 64; exec \"$0\" daemon --detached", env!("CARGO_BIN_EXE_lev")];
+    let limited = ["-c", "ulimit -f 64; exec \"$0\" daemon --detached", env!("CARGO_BIN_EXE_lev")];
     let daemon = lev.daemon_of(&mut lev.command_of("sh", &limited));
     let effect = || say(&"x".repeat(100_000)) + shell("echo x >> log");
     lev.model.on("a", [effect(), say("small"), effect()]);
@@ -162,4 +168,37 @@ fn a_journal_that_cannot_grow_stops_its_run_alone_and_can_go_on_later() {
     let _daemon = lev.daemon();
     lev.outcome(&run, 0);
     assert_eq!(lev.get("log").unwrap(), "x\n");
+}
+
+#[test]
+fn a_daemon_that_is_asked_to_stop_fails_no_worker() {
+    let lev = Lev::new(&fan_out("max_workers = 8"));
+    lev.model.always("split", split(40));
+    lev.model.always("worker", submit("fine"));
+    lev.model.always("merge", submit("merged"));
+    let mut daemon = lev.daemon();
+    let runs = lev.spawn(&["--count", "4"]);
+    for requests in (10..160).step_by(15) {
+        lev.model.wait_for_requests(requests);
+        daemon.signal(rustix::process::Signal::TERM).exits(0);
+        daemon = lev.daemon();
+    }
+    runs.as_array().unwrap().iter().for_each(|run| drop(lev.outcome(run, 0)));
+    lev.model.seen("merge").iter().for_each(|merge| assert_has(merge.text(), "40 succeeded"));
+}
+
+#[test]
+fn resuming_a_worker_hands_its_whole_tree_to_the_daemon() {
+    let lev = Lev::new(&fan_out(""));
+    lev.model.always("split", split(1));
+    lev.model.on("worker", [silence(), silence(), submit("fine")]);
+    lev.model.always("merge", submit("merged"));
+    let mut host = lev.start(&["--events"]);
+    let (run, worker) = (host.until_event(|_| true), host.until_event(|event| event["parent_id"].is_string()));
+    lev.model.wait_for_requests(2);
+    drop(host);
+    lev.on("resume", &worker, &[]).exits(0);
+    lev.model.wait_for_requests(3);
+    lev.exec(&["daemon", "restart"]).exits(0);
+    lev.outcome(&run, 0);
 }

@@ -62,11 +62,12 @@ fn commands_take_turns() {
 }
 
 #[test]
-fn a_rate_limit_is_shared_by_all_runs() {
+fn a_rate_limit_is_shared_by_all_runs_and_outlasts_a_config_edit() {
     let lev = Lev::new(WORKER);
     lev.configure("rate_limits.mock = { requests_per_minute = 2, tokens_per_minute = 0 }");
     let _daemon = lev.daemon();
     finish_all(&lev, &lev.spawn(&["--count", "2"]), 0);
+    lev.configure("rate_limits.mock = { requests_per_minute = 2, tokens_per_minute = 0 } # edited");
     lev.outcome(&lev.spawn(&["--max-time", "500ms"]), 3);
     assert_eq!(lev.model.count(), 2);
 }

@@ -230,3 +230,62 @@ fn prune_takes_whole_finished_trees_and_nothing_that_could_go_on() {
     assert_eq!((pruned(&["--keep", "1"]), lev.run_directories().len()), (2, 3));
     assert_ne!(lev.report(&["--run-key", "k"], 0)["run_id"], parent["run_id"]);
 }
+
+#[test]
+fn a_pause_holds_the_last_reply_and_lets_no_other_process_end_its_command() {
+    let lev = Lev::new(WORKER);
+    let (fifo, (reply, release)) = (lev.fifo("meet"), say("too soon").held());
+    lev.model.on("a", [shell("cat meet"), reply, say("as you wish")]);
+    let run = lev.spawn(&["--yolo"]);
+    let command = File::options().write(true).open(fifo).unwrap();
+    lev.on("pause", &run, &[]).exits(0);
+    lev.on("resume", &run, &["--wait"]).exits(75);
+    drop(command);
+    lev.on("resume", &run, &[]).exits(0);
+    lev.model.wait_for_requests(2);
+    lev.on("pause", &run, &[]).exits(0);
+    let mut watcher = Running::start(&mut lev.command(&["watch", run["run_id"].as_str().unwrap(), "--events"]));
+    watcher.until_stderr("paused; waiting");
+    drop(release);
+    watcher.until_event(|event| event["type"] == "tokens");
+    lev.on("msg", &run, &["one more thing"]).exits(0);
+    lev.on("resume", &run, &[]).exits(0);
+    assert_eq!(watcher.finish().exits(0).events().last().unwrap()["reply"], "as you wish");
+}
+
+#[test]
+fn a_checkpoint_takes_only_its_options_and_a_message_that_nobody_read_is_flagged() {
+    let point = "{ name = 'ship', style = 'multiple_choice', options = ['Go', 'Abort'], abort_options = ['Abort'] }";
+    let lev = Lev::new(&format!("[stages.a]\nmode = 'interactive_points'\ninteraction_points = [{point}]"));
+    let run = lev.spawn(&["--strict"]);
+    for answer in ["no, do not", ""] {
+        assert_has(lev.exec(&["respond", &lev.question(&run), answer]).exits(1).stderr, "Go, Abort");
+    }
+    lev.exec(&["respond", &lev.question(&run), "abort"]).exits(0);
+    lev.outcome(&run, 5);
+    lev.on("resume", &run, &[]).exits(0);
+    lev.on("msg", &run, &["wait"]).exits(0);
+    lev.exec(&["respond", &lev.question(&run), "go"]).exits(0);
+    assert_eq!(lev.outcome(&run, 3)["flags"]["messages_lost"], 1);
+}
+
+#[test]
+fn a_missing_task_is_written_in_the_editor() {
+    let mut lev = Lev::new(WORKER);
+    lev.put("editor", "printf '%s\\n' \"$TYPED\" '# a remark' >> \"$1\"");
+    lev.env.push(("EDITOR", "sh editor".into()));
+    for (typed, code) in [("", 1), ("count the sheep", 0)] {
+        let terminal = Terminal::open();
+        Running::start(
+            lev.command(&["run", "../probe", "--wait"])
+                .env("TYPED", typed)
+                .stdin(terminal.inside())
+                .stderr(terminal.inside()),
+        )
+        .finish()
+        .exits(code);
+    }
+    assert_eq!(lev.model.count(), 1);
+    assert_has(lev.model.last().text(), "count the sheep");
+    assert_lacks(lev.model.last().text(), "a remark");
+}

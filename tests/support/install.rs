@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 
 use rustix::process::{Pid, Signal};
+use rustix::pty::{self, OpenptFlags};
 use serde_json::Value;
 
 use super::{Model, PATIENCE};
@@ -105,6 +106,23 @@ impl Drop for Running {
         if let Some(mut child) = self.0.take() {
             let _ = child.kill().and_then(|()| child.wait());
         }
+    }
+}
+
+/// The side of a pseudo-terminal that a person sits at.
+pub struct Terminal(pub File);
+
+impl Terminal {
+    const FLAGS: OpenptFlags = OpenptFlags::RDWR.union(OpenptFlags::NOCTTY).union(OpenptFlags::CLOEXEC);
+
+    pub fn open() -> Self {
+        let outside = File::from(pty::openpt(Self::FLAGS).unwrap());
+        pty::unlockpt(&outside).unwrap();
+        Self(outside)
+    }
+
+    pub fn inside(&self) -> File {
+        File::from(pty::ioctl_tiocgptpeer(&self.0, Self::FLAGS).unwrap())
     }
 }
 

@@ -55,6 +55,8 @@ pub(super) fn serve(paths: Paths, socket: Option<&Path>, is_detached: bool) -> R
 
 fn start(paths: &Paths, socket: Option<&Path>, is_detached: bool) -> Result<Daemon> {
     let signalled = signals::catch(|signal| signal)?;
+    // A limit on file sizes then fails one run's write, where the signal would end all runs.
+    let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default());
     let (lock, lock_path) = open_lock(&paths.root, LOCK)?;
     fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive).map_err(|cause| match running(paths) {
         Some(_) => Error::failure(format!("a daemon is already running in {}", paths.root.display()))

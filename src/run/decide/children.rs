@@ -16,7 +16,12 @@ pub const SOURCES_INDEX: &str = "sources_index";
 const DEFAULT_WIDTH: usize = 30;
 
 /// Of a worker's answer, however many share the report.
-const SMALLEST_SHARE: usize = 50;
+const SMALLEST_SHARE: usize = 30;
+
+const LONGEST_ID: usize = 200;
+
+/// Why a child does not start. It is no failure of its own.
+pub const TREE_IS_FULL: &str = "this tree of runs has as many agents as `max_agents_per_run` allows";
 
 impl Draft<'_> {
     /// A refusal, or `None` when the host has to carry the call out.
@@ -49,7 +54,17 @@ impl Draft<'_> {
         self.tool_ran(output);
     }
 
-    fn too_deep(&self) -> Option<ToolOutput> {
+    /// A run that is resumed after it cancelled itself would only do so again.
+    pub(super) fn survive_own_kill(&mut self) {
+        let is_own_kill = |call: &ToolCall| {
+            call.name == Tool::KillAgent.name() && call.parsed_arguments()["agent_id"] == self.state.id()
+        };
+        if self.current_call().is_some_and(|call| is_own_kill(&call)) {
+            self.delegated(ToolOutput::ok("This run was cancelled, and has since been resumed."));
+        }
+    }
+
+    pub(super) fn too_deep(&self) -> Option<ToolOutput> {
         let (depth, max) = (self.state.start.ancestors.len(), self.state.start.max_child_depth);
         (depth >= max).then(|| {
             ToolOutput::error(format!(
@@ -128,16 +143,23 @@ impl Draft<'_> {
         named.filter(|name| self.region(name).is_some()).unwrap_or(CONVERSATION)
     }
 
-    pub(super) fn workers_ended(&mut self, ends: Vec<WorkerEnd>) {
-        let room = self.region(self.results_region()).map_or(0, |region| {
+    fn report_room(&self) -> usize {
+        self.region(self.results_region()).map_or(0, |region| {
             if region.name() == CONVERSATION { region.room(self.state.seen) } else { region.spec.budget }
-        });
-        let items = self.state.fan.as_ref().map_or(1, |fan| fan.plan.items.len().max(1));
+        })
+    }
+
+    pub(super) fn workers_ended(&mut self, ends: Vec<WorkerEnd>) {
+        let items = self.state.fan.as_ref().map_or(&[][..], |fan| &fan.plan.items);
+        let headings: usize = items.iter().map(|item| text::tokens(&item.id).min(LONGEST_ID) + 8).sum();
         // Each is cut as it comes, so the parent's journal stays as small as its report.
-        let share = (room / 10 * 9 / items).saturating_sub(8).max(SMALLEST_SHARE);
+        let share = ((self.report_room() / 10 * 9).saturating_sub(headings) / items.len().max(1)).max(SMALLEST_SHARE);
         for WorkerEnd { run_id, result, exists, sources } in ends {
             let fitted = |text: String| text::cut(&text, share).into_owned();
-            self.record(Record::WorkerEnded { run_id: run_id.clone(), result: result.map(fitted).map_err(fitted) });
+            self.record(Record::WorkerEnded {
+                run_id: run_id.clone(),
+                result: result.map(fitted).map_err(|why| if exists { fitted(why) } else { text::one_line(&why, 300) }),
+            });
             if !exists {
                 self.record(Record::ChildDropped(run_id));
             }
@@ -179,40 +201,53 @@ impl Draft<'_> {
 
     fn merge(&mut self) -> ToolOutput {
         let Some(fan) = &self.state.fan else { return ToolOutput::default() };
-        let id = |item: &usize| text::one_line(&fan.plan.items[*item].id, 200);
-        let answers: Vec<String> = fan
-            .ended
-            .iter()
-            .filter_map(|(item, result)| Some(format!("## worker {}\n{}", id(item), result.as_ref().ok()?)))
-            .collect();
-        let failures: Vec<String> = fan
-            .ended
-            .iter()
-            .filter_map(|(item, result)| Some(format!("## worker {} FAILED\n{}", id(item), result.as_ref().err()?)))
-            .collect();
-        let mut heading = format!("[fan_out results: {} succeeded, {} failed]", answers.len(), failures.len());
-        if !fan.plan.dropped.is_empty() {
-            heading += &format!("\nNot run, for `max_items`: {}", text::one_line(&fan.plan.dropped.join(", "), 2000));
+        let id = |item: &usize| text::one_line(&fan.plan.items[*item].id, LONGEST_ID);
+        let (mut answers, mut failures, mut unstarted) = (Vec::new(), Vec::new(), Vec::new());
+        for (item, result) in &fan.ended {
+            match result {
+                Ok(answer) => answers.push(format!("## worker {}\n{answer}", id(item))),
+                Err(why) if why.ends_with(TREE_IS_FULL) => unstarted.push(id(item)),
+                Err(why) => failures.push(format!("## worker {} FAILED\n{why}", id(item))),
+            }
         }
-        let declared = self.stage().fan_out.as_ref();
-        if let Some(first) = failures.first().filter(|_| declared.is_some_and(|fan_out| fan_out.fails_together)) {
+        let limits = [("max_items", &fan.plan.dropped), ("max_agents_per_run", &unstarted)];
+        let left_out: Vec<String> = limits
+            .iter()
+            .filter(|(_, ids)| !ids.is_empty())
+            .map(|(limit, ids)| format!("Not run, for `{limit}`: {}", text::one_line(&ids.join(", "), 2000)))
+            .collect();
+        let heading = [
+            vec![format!("[fan_out results: {} succeeded, {} failed]", answers.len(), failures.len())],
+            left_out.clone(),
+        ]
+        .concat()
+        .join("\n");
+        if let Some(first) = failures.first() {
             let why = format!(
-                "{} of its workers failed; {}",
+                "{} of {} workers failed; {}",
                 failures.len(),
+                answers.len() + failures.len(),
                 text::one_line(first.trim_start_matches("## "), 400)
             );
-            self.note(Note::Merged { failure: Some(why.clone()) });
-            return ToolOutput::error(why);
+            if self.stage().fan_out.as_ref().is_some_and(|fan_out| fan_out.fails_together) {
+                self.note(Note::Merged { failure: Some(why.clone()) });
+                return ToolOutput::error(why);
+            }
+            self.log(why);
         }
-        if !failures.is_empty() {
-            self.log(format!("{} of {} workers failed", failures.len(), answers.len() + failures.len()));
+        left_out.into_iter().for_each(|line| self.log(line));
+        let (name, has_answers) = (self.results_region().to_owned(), !answers.is_empty());
+        let report = [vec![heading.clone()], answers, failures].concat().join("\n\n");
+        let (size, room) = (text::tokens(&report), self.report_room());
+        if size > room {
+            self.log(format!(
+                "the workers' report is {size} tokens at its shortest, and region `{name}` has room for {room}"
+            ));
         }
-        if answers.is_empty() {
+        if !has_answers || size > room {
             self.note(Note::SplitDegraded);
         }
         self.note(Note::Merged { failure: None });
-        let (name, report) =
-            (self.results_region().to_owned(), [vec![heading.clone()], answers, failures].concat().join("\n\n"));
         if name == CONVERSATION {
             return ToolOutput::ok(report);
         }

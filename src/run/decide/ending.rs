@@ -20,6 +20,9 @@ impl<'a> Draft<'a> {
     /// The model has said that it is done.
     pub(super) fn end_stage(&mut self) {
         let stage = self.stage();
+        if self.state.stop == Some(Stop::Paused) {
+            return self.wait_for(Phase::Held { finishing: false });
+        }
         // A message that came during the last reply gets an answer too.
         if self.state.has_mail() && self.planned().max_iterations.is_none_or(|max| self.state.visit.replies < max) {
             return self.prepare_turn();
@@ -50,7 +53,7 @@ impl<'a> Draft<'a> {
         }
         unfilled.iter().for_each(|region| self.note(Note::RegionAbandoned(region.name().to_owned())));
         if let Some(fan_out) = stage.fan_out.as_ref().filter(|_| self.state.visit.merged.is_none()) {
-            if self.may_retry(Retry::Split, fan_out.max_attempts) {
+            if self.too_deep().is_none() && self.may_retry(Retry::Split, fan_out.max_attempts) {
                 return self
                     .remind("This stage ends with a call to fan_out. Call it with the work items, or with none.");
             }
@@ -200,7 +203,10 @@ impl<'a> Draft<'a> {
         (gate.modifications && !is_modified).then(|| "no file has been changed with write_file or edit_file".to_owned())
     }
 
-    fn finish(&mut self) {
+    pub(super) fn finish(&mut self) {
+        if self.state.stop == Some(Stop::Paused) {
+            return self.wait_for(Phase::Held { finishing: true });
+        }
         if self.plan.owes_output && self.state.output.is_none() {
             let can_submit = self.planned().tools.contains(&Tool::SubmitOutput) && !self.state.visit.capped;
             if can_submit && self.may_retry(Retry::MissingOutput, MAX_REMINDERS) {
@@ -213,10 +219,7 @@ impl<'a> Draft<'a> {
             )));
         }
         if !self.state.inbox.is_empty() {
-            self.log(format!(
-                "the run ended with {} that no stage took",
-                crate::text::count(self.state.inbox.len(), "message")
-            ));
+            self.note(Note::MessagesLost);
         }
         self.stop(self.stale_output().map_or(Stop::Complete, Stop::Failed));
     }

@@ -15,7 +15,7 @@ mod room;
 mod submit;
 
 pub use batch::runtime_info;
-pub use children::SOURCES_INDEX;
+pub use children::{SOURCES_INDEX, TREE_IS_FULL};
 
 use super::event::{self, Event};
 use super::plan::StagePlan;
@@ -171,6 +171,7 @@ impl<'a> Draft<'a> {
     }
 
     fn resume(&mut self, terms: Terms) {
+        let was_cancelled = self.state.has_ended();
         self.record(Record::Resumed);
         if terms != self.state.terms {
             self.record(Record::Terms(terms));
@@ -180,6 +181,9 @@ impl<'a> Draft<'a> {
             Phase::Opening => self.open_stage(),
             Phase::Reviewing { editing } => self.review(editing),
             Phase::Seeding(regions) => self.resume_seeding(regions),
+            Phase::Held { finishing: true } => self.finish(),
+            Phase::Held { finishing: false } => self.end_stage(),
+            Phase::Delegating { .. } if was_cancelled => self.survive_own_kill(),
             Phase::Delegating { .. } | Phase::FanningOut | Phase::Joining { .. } => {}
             Phase::Working | Phase::Summarising(_) | Phase::Routing { .. } | Phase::Crossing(_) => {}
         }

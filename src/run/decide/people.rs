@@ -6,6 +6,7 @@ use super::Draft;
 use crate::blueprint::{Mode, Point, PointStyle};
 use crate::context::{Entry, Role, ToolCall};
 use crate::run::interaction::BodyFormat;
+use crate::run::interaction::same_answer;
 use crate::run::record::*;
 use crate::run::{Answer, Interaction, InteractionKind, Scope, ToolOutput};
 use crate::text;
@@ -204,6 +205,7 @@ fn checkpoint(point: &Point, document: &str, editing: bool) -> Interaction {
         PointStyle::Confirm => Interaction::new(InteractionKind::Confirm, &point.prompt),
         PointStyle::MultipleChoice => Interaction {
             options: point.options.clone(),
+            only_options: !point.options.is_empty(),
             ..Interaction::new(InteractionKind::MultipleChoice, &point.prompt)
         },
     };
@@ -212,12 +214,4 @@ fn checkpoint(point: &Point, document: &str, editing: bool) -> Interaction {
 
 fn directive<'a>(point: &'a Point, said: &str) -> Option<&'a String> {
     point.directives.iter().find(|(answer, _)| same_answer(answer, said)).map(|(_, directive)| directive)
-}
-
-/// Equal but for the kind of dash and the amount of white space.
-fn same_answer(a: &str, b: &str) -> bool {
-    let plain = |answer: &str| {
-        answer.replace(['‐', '‑', '‒', '–', '—', '−'], "-").split_whitespace().collect::<Vec<_>>().join(" ")
-    };
-    plain(a) == plain(b)
 }
