@@ -368,7 +368,8 @@ impl codec::Decoder for Decoder {
             .map(|call| ToolCall { extra: call.extra, ..ToolCall::new(call.id, call.name, &call.arguments) });
         Reply {
             text,
-            turn: Turn { calls: calls.collect(), echo },
+            // Without its spare room, since it stays in the context.
+            turn: Turn { calls: calls.collect::<Box<[_]>>().into_vec(), echo },
             finish: if refused { Finish::Refused } else { finish.unwrap_or_default() },
             usage: Usage { prompt: usage.prompt.saturating_sub(usage.cached + usage.cache_write), ..usage },
         }

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use ureq::http::{Response, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::{Connector, RustlsConnector, TcpConnector};
 use ureq::{Agent, Body, RequestBuilder, SendBody};
 
 use super::codec::{Decoder, Progress};
@@ -47,23 +49,34 @@ fn host(provider: &Provider) -> String {
     provider.base_url.parse::<Uri>().ok().and_then(|uri| uri.host().map(str::to_owned)).unwrap_or_default()
 }
 
-pub fn agent(provider: &Provider) -> Agent {
+/// A waiting run holds its buffers, so only a large prompt gets a large one to be sent through.
+pub fn agent(provider: &Provider, for_large_prompts: bool) -> Agent {
+    let headers: usize =
+        provider.headers.iter().map(|(_, value)| value).chain(&provider.api_key).map(String::len).sum();
     let mut config = Agent::config_builder()
         .http_status_as_error(false)
         // Followed by hand: a key in a custom header would go along to any host.
         .max_redirects(0)
         .user_agent(concat!("lev/", env!("CARGO_PKG_VERSION")))
         .timeout_connect(Some(CONNECT_TIMEOUT))
-        .input_buffer_size(16 << 10)
-        .output_buffer_size(16 << 10);
+        .input_buffer_size(10 << 10)
+        .output_buffer_size(headers + provider.base_url.len() + if for_large_prompts { 32 << 10 } else { 4 << 10 });
     let host = host(provider);
     if host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback()) {
         config = config.proxy(None);
     }
-    if provider.base_url.starts_with("https:") {
-        config = config.tls_config(tls());
+    let is_tls = provider.base_url.starts_with("https:");
+    let config = if is_tls { config.tls_config(tls()) } else { config }.build();
+    // Each link of ureq's own chain of connectors takes kilobytes of the thread's stack, for good.
+    match config.proxy() {
+        Some(_) => config.into(),
+        None if is_tls => Agent::with_parts(
+            config,
+            Connector::<()>::chain(TcpConnector::default(), RustlsConnector::default()),
+            DefaultResolver::default(),
+        ),
+        None => Agent::with_parts(config, TcpConnector::default(), DefaultResolver::default()),
     }
-    config.build().into()
 }
 
 /// `path` goes between the base address and its query, if it has one.
@@ -89,7 +102,7 @@ fn authorised<B>(mut request: RequestBuilder<B>, provider: &Provider) -> Request
 }
 
 pub fn get(provider: &Provider, path: &str) -> Result<Vec<u8>, Failure> {
-    let request = authorised(agent(provider).get(address(provider, path)), provider);
+    let request = authorised(agent(provider, false).get(address(provider, path)), provider);
     let response = request.config().timeout_global(Some(LISTING_TIMEOUT)).build().call();
     let mut response = successful(response.map_err(|error| transport(provider, error))?)?;
     response.body_mut().with_config().limit(MAX_BODY_BYTES).read_to_vec().map_err(|error| transport(provider, error))

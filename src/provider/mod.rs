@@ -109,8 +109,10 @@ impl Providers {
     }
 }
 
-/// One thread's connections by address, which its run's interrupt closes.
-pub(crate) type Connections = HashMap<String, ureq::Agent>;
+/// One thread's connections by address, which its run's interrupt closes. With each, whether it is made for large prompts.
+pub(crate) type Connections = HashMap<String, (ureq::Agent, bool)>;
+
+const LARGE_PROMPT_TOKENS: usize = 16_000;
 
 pub(crate) struct Session<'a> {
     providers: &'a Providers,
@@ -191,7 +193,11 @@ impl Session<'_> {
         let provider = config.provider(name).filter(|provider| provider.is_usable());
         let provider =
             provider.ok_or_else(|| Failure::new(Cause::Missing, format!("provider `{name}` is not set up")))?;
-        let agent = self.connections.entry(provider.base_url.clone()).or_insert_with(|| http::agent(provider)).clone();
+        let is_large = request.tokens() > LARGE_PROMPT_TOKENS;
+        if self.connections.get(&provider.base_url).is_none_or(|(_, takes_large)| is_large && !takes_large) {
+            self.connections.insert(provider.base_url.clone(), (http::agent(provider, is_large), is_large));
+        }
+        let agent = self.connections[&provider.base_url].0.clone();
         let total =
             Duration::from_secs(request.timeout_secs.unwrap_or(config.request_timeout_secs).min(1 << 30) as u64);
         let idle = config.limits.stream_idle_timeout.unwrap_or(total.min(total / 3 + Duration::from_secs(10)));

@@ -18,6 +18,8 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use sha2::{Digest, Sha256};
 
@@ -62,6 +64,8 @@ fn file_names(directory: &Path) -> Vec<String> {
 #[derive(Clone, Debug)]
 pub struct Runs {
     directory: PathBuf,
+    /// When the views of any run last followed mere progress.
+    progress_shown_at: Arc<AtomicU64>,
 }
 
 /// One row of a listing.
@@ -73,7 +77,7 @@ pub struct Listed {
 
 impl Runs {
     pub fn new(directory: PathBuf) -> Self {
-        Self { directory }
+        Self { directory, progress_shown_at: Arc::default() }
     }
 
     /// `<stem>-<Unix seconds>-<12 hex digits>`.

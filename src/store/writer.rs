@@ -5,7 +5,9 @@
 
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::logs::Logs;
 use super::{Host, JOURNAL, META, Runs, journal, make_directory, private_file};
@@ -13,8 +15,11 @@ use crate::error::{Error, Result};
 use crate::run::view::{self, ContextView, Meta};
 use crate::run::{Decision, Millis, Record, State, Status, Stop};
 
-/// How stale the counters in `meta.json` may get while a run keeps working.
-const PROGRESS_INTERVAL: Millis = 1000;
+/// How stale the counters in `meta.json` get while a run keeps working: when it is alone, and among thousands.
+const PROGRESS_INTERVAL: RangeInclusive<Millis> = 1000..=30_000;
+
+/// Between such updates of any two runs. Each costs more than a turn does.
+const PROGRESS_SPACING: Millis = 20;
 
 /// What `meta.json` follows at once: the status, the stage, the title and the children.
 type Standing = (Status, usize, bool, usize);
@@ -144,10 +149,23 @@ impl Writer {
         }
         self.logs.observe(decision.at, &decision.records);
         let (shown, at) = self.viewed;
-        if state.stop.is_some() || shown != standing(state) || decision.at.abs_diff(at) >= PROGRESS_INTERVAL {
+        if state.stop.is_some()
+            || shown != standing(state)
+            || self.is_progress_due(decision.at.abs_diff(at), decision.at)
+        {
             self.update_views(state, state.stop.is_some());
         }
         Ok(())
+    }
+
+    fn is_progress_due(&self, staleness: Millis, now: Millis) -> bool {
+        let take_turn = || {
+            self.runs
+                .progress_shown_at
+                .fetch_update(Relaxed, Relaxed, |last| (now.abs_diff(last) >= PROGRESS_SPACING).then_some(now))
+                .is_ok()
+        };
+        staleness > *PROGRESS_INTERVAL.end() || PROGRESS_INTERVAL.contains(&staleness) && take_turn()
     }
 
     /// Makes all that is written survive a loss of power.

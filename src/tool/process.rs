@@ -104,6 +104,10 @@ pub fn withhold_descriptors() {
     }
 }
 
+/// The daemon's own variable, which its commands do not get. glibc's cache of freed blocks for each
+/// thread would be a third of a working run's memory, and only the environment can turn it off.
+pub const THRIFTY_MALLOC: (&str, &str) = ("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+
 static USERS_FILE_LIMIT: OnceLock<Rlimit> = OnceLock::new();
 
 /// Each working run holds two descriptors. Commands get the old limit back: some programs break under a high one.
@@ -114,6 +118,9 @@ pub fn raise_file_limit() {
 
 /// Runs what [`command`] made.
 pub fn run(mut command: Command, timeout: Duration, interrupt: &Interrupt) -> io::Result<Finished> {
+    if std::env::var_os(THRIFTY_MALLOC.0).is_some_and(|value| value == THRIFTY_MALLOC.1) {
+        command.env_remove(THRIFTY_MALLOC.0);
+    }
     let (exited, on_exit) = io::pipe()?;
     let mut child = command.spawn()?;
     let group = Pid::from_child(&child);

@@ -2,6 +2,8 @@
 //!
 //! The core is locked only between steps. So another thread can record a stop at once, even while
 //! this one is in a name lookup that nothing can interrupt; it then finds itself dismissed, and leaves.
+//!
+//! What is marked `inline(never)` has a large frame, which would otherwise lie under every model call.
 
 use std::io::{Read, Seek};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -104,6 +106,7 @@ impl<'a> Driver<'a> {
     }
 
     /// The kit, if the run has work to do and can do it.
+    #[inline(never)]
     fn ready(&self, slot: &mut Slot) -> Option<Arc<Kit>> {
         let (run, shared) = (self.run, self.shared);
         let is_over = |pulse: &super::held::Pulse| pulse.is_released || pulse.failure.is_some();
@@ -216,6 +219,7 @@ impl<'a> Driver<'a> {
 
     /// Takes from the core all that `step` needs, so that it can be performed without the lock.
     /// Its outcome is `None` if it has to wait for a child.
+    #[inline(never)]
     fn prepare(&mut self, step: Step, core: &mut Core, kit: &'_ Arc<Kit>, permit: Option<&Permit>) -> Perform<'a> {
         let kit = kit.clone();
         match step {
@@ -246,6 +250,7 @@ impl<'a> Driver<'a> {
         }
     }
 
+    #[inline(never)]
     fn decide(&mut self, core: &mut Core, kit: &Arc<Kit>, notes: Vec<Record>, outcome: Outcome) -> Decision {
         // A resume during the step may have brought other terms.
         let kit = core.kit.clone().unwrap_or_else(|| kit.clone());

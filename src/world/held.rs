@@ -66,6 +66,7 @@ impl Core {
         Self { state, writer, kit: None, flight: None, awaits_title: false, is_left: false }
     }
 
+    #[inline(never)]
     pub fn put_aside(slot: &mut Option<Self>) {
         slot.take().into_iter().for_each(|core| core.writer.close(&core.state));
     }

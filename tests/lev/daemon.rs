@@ -84,7 +84,7 @@ fn an_older_daemon_becomes_the_newer_program_and_keeps_its_runs_and_environment(
     .finish()
     .exits(0);
     let _daemon = lev.daemon_of(lev.command_of(&old, &["daemon", "--detached"]).env("SITE", "north"));
-    lev.model.on("a", [shell("echo $SITE > site")]);
+    lev.model.on("a", [shell("echo $SITE$GLIBC_TUNABLES > site")]);
     let run = Running::start(&mut lev.command_of(&old, &["run", "../probe", "-t", "go", "--json"])).finish().json();
     let (request, before) = (lev.question(&run), pid(&lev));
     lev.outcome(&lev.spawn(&[]), 0);

@@ -10,7 +10,7 @@ use std::time::Duration;
 use fs2::FileExt;
 use rustix::process::{Signal, kill_process};
 
-use super::serve::GRACE;
+use super::serve::{GRACE, tuning};
 use super::{link, open_lock, running};
 use crate::cli::table::{DETACHED, SOCKET, VERBOSE};
 use crate::cli::{patiently, signals};
@@ -126,7 +126,13 @@ impl<'a> Lifecycle<'a> {
         if let Some(socket) = socket {
             command.arg(format!("--{}", SOCKET.long)).arg(socket);
         }
-        command.envs(absolute_variables()).current_dir("/").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(stderr);
+        command
+            .envs(absolute_variables())
+            .envs(tuning())
+            .current_dir("/")
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(stderr);
         tool::detach(&mut command);
         tool::withhold_descriptors();
         let mut child = command.spawn().map_err(|cause| Error::file("run", &program, cause))?;

@@ -17,6 +17,7 @@ use crate::config::install::Paths;
 use crate::control::{Server, listener_of};
 use crate::error::{Error, Result};
 use crate::store;
+use crate::tool::THRIFTY_MALLOC;
 use crate::world::{AgentWorld, Role};
 
 /// For the commands that are running when the daemon is told to stop.
@@ -33,6 +34,10 @@ struct Daemon {
 
 /// A detached daemon tells the process that started it how that went, in one line on stdout.
 pub(super) fn serve(paths: Paths, socket: Option<&Path>, is_detached: bool) -> Result<()> {
+    if let (Some(_), Ok(program)) = (tuning(), std::env::current_exe()) {
+        // If this fails, the daemon only uses more memory.
+        become_program(&program);
+    }
     let started = start(&paths, socket, is_detached);
     if is_detached {
         let _ = out::json(&started.as_ref().map(drop));
@@ -50,7 +55,24 @@ pub(super) fn serve(paths: Paths, socket: Option<&Path>, is_detached: bool) -> R
     let _ = [TOKEN, PID].map(|name| fs::remove_file(paths.root.join(name)));
     let Some(program) = successor.filter(|_| signalled.is_empty()) else { return Ok(()) };
     log::info!("the daemon becomes {}", program.display());
-    Err(Error::file("run", &program, std::process::Command::new(&program).args(std::env::args_os().skip(1)).exec()))
+    Err(become_program(&program))
+}
+
+/// What the daemon's environment still lacks.
+pub(super) fn tuning() -> Option<(&'static str, &'static str)> {
+    // glibc takes it out of a privileged program's environment, but the kernel's copy still shows that it was given.
+    let given = fs::read("/proc/self/environ").ok()?;
+    Some(THRIFTY_MALLOC)
+        .filter(|(name, _)| !given.split(|byte| *byte == 0).any(|variable| variable.starts_with(name.as_bytes())))
+}
+
+/// Returns only if it fails.
+fn become_program(program: &Path) -> Error {
+    Error::file(
+        "run",
+        program,
+        std::process::Command::new(program).args(std::env::args_os().skip(1)).envs(tuning()).exec(),
+    )
 }
 
 fn start(paths: &Paths, socket: Option<&Path>, is_detached: bool) -> Result<Daemon> {
