@@ -229,7 +229,9 @@ impl Follower<'_> {
                 }
             }
         }
-        let Some(report) = has_halted.then(|| self.report()).transpose()? else { return Ok(None) };
+        let Some(report) = (has_halted || self.has_seen_end).then(|| self.report()).transpose()? else {
+            return Ok(None);
+        };
         // The journal is ahead of the events, whose last ones are still to come.
         let is_early = report.cause.as_ref().is_some_and(Stop::is_end) && !self.has_seen_end;
         Ok(if is_early { None } else { self.consider(report) })

@@ -213,12 +213,8 @@ impl Run {
         }
         self.publish(shared, decision.events.into_iter().map(Update::Event));
         match stop {
-            // The end of a run below the watched one is its parent's business.
-            Some(stop) if stop.is_end() && !self.ancestors.is_empty() => {
-                shared.publish((&[], &self.id), [Update::Halted])
-            }
-            Some(_) => self.publish(shared, [Update::Halted]),
-            None => return,
+            Some(stop) if !stop.is_end() => self.publish(shared, [Update::Halted]),
+            _ => return,
         }
         self.await_answer(shared, state);
     }

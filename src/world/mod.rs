@@ -90,7 +90,7 @@ struct Registry {
 #[serde(rename_all = "snake_case")]
 pub enum Update {
     Event(Event),
-    /// The run has ended, or it or one below it has stopped short. The journals say how.
+    /// The run or one below it has stopped short of its end. The journals say how.
     Halted,
     /// One of them stopped because its journal could not be read or written.
     Broken(Error),

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::held::{Core, Flight, Run};
 use super::tree::Tree;
-use super::{AgentWorld, Role, Shared, Update};
+use super::{AgentWorld, Role, Shared};
 use crate::config::Budget;
 use crate::context::CONVERSATION;
 use crate::error::{Error, ErrorKind, Result};
@@ -88,7 +88,7 @@ impl AgentWorld {
     }
 
     /// Goes on with a run that stopped or whose process died, and with those below it. False if none
-    /// needed that. The watchers of a run that has finished are told so.
+    /// needed that.
     pub fn resume(&self, id: &str, amendment: &Amendment) -> Result<bool> {
         let shared = &self.0;
         let _claiming = lock(&shared.claiming);
@@ -100,7 +100,6 @@ impl AgentWorld {
             && !shared.runs.is_marked(id)
             && state.children.iter().all(|child| !shared.runs.is_marked(child))
         {
-            shared.publish((&[], id), [Update::Halted]);
             return Ok(false);
         }
         shared.refresh();
@@ -110,7 +109,6 @@ impl AgentWorld {
         let is_new_here = shared.held(id).is_none();
         let tree = shared.adopt_around(&state)?;
         let Some(budget) = budget else {
-            shared.publish((&[], id), [Update::Halted]);
             tree.under(&tree.root).iter().for_each(|run| run.poke(shared));
             return Ok(false);
         };
