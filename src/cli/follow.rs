@@ -142,6 +142,7 @@ fn follow(args: &Args, start: fn(&Args) -> Result<Subject>, progress: &mut Progr
     let _ = subject.world.clone().map(|world| stoppable.set(world));
     progress.begin(&subject.run_id, subject.demo.is_some(), &subject.warnings);
     let runs = Runs::new(subject.paths.runs.clone());
+    let _pin = runs.pin(&subject.run_id);
     let mut follower = Follower {
         subject,
         runs,
@@ -152,6 +153,7 @@ fn follow(args: &Args, start: fn(&Args) -> Result<Subject>, progress: &mut Progr
         has_seen_end: false,
         announced: Vec::new(),
         dialogue: None,
+        postponed: Vec::new(),
     };
     let stopped = follower.until_stopped();
     let run_id = Some(follower.subject.run_id.clone());
@@ -169,6 +171,8 @@ struct Follower<'a> {
     /// The ids of the open requests that have been shown.
     announced: Vec<String>,
     dialogue: Option<ask::Dialogue>,
+    /// Events that came while a question was on the screen, which they must not write over.
+    postponed: Vec<Event>,
 }
 
 impl Follower<'_> {
@@ -178,10 +182,13 @@ impl Follower<'_> {
 
     fn until_stopped(&mut self) -> Result<Report> {
         // It may have stopped before anyone listened.
-        if self.subject.world.is_some()
-            && let Some(report) = self.consider(self.report()?)
-        {
-            return Ok(report);
+        if self.subject.world.is_some() {
+            let report = self.report()?;
+            // A run that had ended before gives no event of it.
+            self.has_seen_end = report.cause.as_ref().is_some_and(Stop::is_end);
+            if let Some(report) = if report.cause.is_some() { self.take(Update::Halted)? } else { None } {
+                return Ok(report);
+            }
         }
         loop {
             let tick = self.progress.tick().filter(|_| self.dialogue.is_none()).map_or_else(never, after);
@@ -247,7 +254,7 @@ impl Follower<'_> {
             // Only now, so that nothing falls between what is read and what is heard.
             let report = self.report()?;
             let comes_back = report.is_detached
-                && (report.cause.is_none() || self.on_ask == OnAsk::Wait && report.reason == Reason::NeedsPerson);
+                && (report.cause.is_none() || self.on_ask != OnAsk::Stop && report.reason == Reason::NeedsPerson);
             if updates.is_none() && comes_back && self.signals.is_empty() {
                 Err(Error::new(ErrorKind::Busy, ""))
             } else {
@@ -320,9 +327,9 @@ impl Follower<'_> {
             // The run matters more than its commentary, and the closing line reports a stdout that stays broken.
             let _ = out::json(event);
         }
-        // The other workers must not write over a question.
+        self.postponed.push(event.clone());
         if self.dialogue.is_none() {
-            self.progress.show(event);
+            self.postponed.drain(..).for_each(|event| self.progress.show(&event));
         }
     }
 

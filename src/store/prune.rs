@@ -1,7 +1,9 @@
 //! Deletes finished run trees. A tree that is live, or could be resumed, is never touched.
 
-use std::fs;
+use std::fs::{self, File};
 use std::time::Duration;
+
+use fs2::FileExt;
 
 use super::{Runs, make_directory, now};
 use crate::error::{Error, Result};
@@ -19,9 +21,19 @@ pub struct Retention {
 }
 
 impl Runs {
+    /// Keeps the run's tree from being pruned for as long as the file is open, so that its answer can still be read.
+    pub fn pin(&self, id: &str) -> Option<File> {
+        File::open(self.path(id)).ok().filter(|directory| FileExt::try_lock_shared(directory).is_ok())
+    }
+
+    fn is_pinned(&self, id: &str) -> bool {
+        let lock = File::open(self.path(id)).and_then(|directory| directory.try_lock_exclusive());
+        lock.is_err_and(|cause| cause.kind() == std::io::ErrorKind::WouldBlock)
+    }
+
     /// The trees to delete, each as its run ids with the root first.
     pub fn prunable(&self, retention: Retention) -> Vec<Vec<String>> {
-        let is_over = |state: &State| state.has_ended() && !self.is_marked(state.id());
+        let is_over = |state: &State| state.has_ended() && !self.is_marked(state.id()) && !self.is_pinned(state.id());
         let finished = self.ids().into_iter().filter_map(|id| {
             let root = self.load_if_any(&id).ok()??;
             // One whose parent is gone is what a prune left when it was cut short.

@@ -212,11 +212,10 @@ impl<'a> Parent<'a> {
         if !self.run.tree.grow(settings.config.limits.max_agents_per_run) {
             return Err(Error::failure(run::TREE_IS_FULL));
         }
-        let launched = match self
-            .shared
-            .prepare(settings, &spec, Some(descent), self.interrupt)
-            .and_then(|prepared| self.launch(prepared))
-        {
+        self.run.tree.set_running(self.shared, &child.run_id, true);
+        let prepared = self.shared.prepare(settings, &spec, Some(descent), self.interrupt);
+        self.run.tree.set_running(self.shared, &child.run_id, false);
+        let launched = match prepared.and_then(|prepared| self.launch(prepared)) {
             // That this process is leaving is no fault of the child, which the next one will start.
             Err(_) if !self.shared.sets_runs_to_work() => Ok(false),
             launched => launched,

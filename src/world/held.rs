@@ -125,7 +125,7 @@ impl Run {
     }
 
     /// The core, read from the journal if the run was put aside.
-    pub fn load<'a>(&self, shared: &Shared, slot: &'a mut Option<Core>) -> Result<&'a mut Core> {
+    pub fn load<'a>(&self, shared: &Arc<Shared>, slot: &'a mut Option<Core>) -> Result<&'a mut Core> {
         let pulse = lock(&self.pulse);
         if pulse.is_released {
             return Err(Error::failure(format!("run {} has ended", self.id)));
@@ -248,12 +248,12 @@ impl Run {
     }
 
     /// Stops a run whose journal failed. What it had decided and not stored is forgotten.
-    pub fn break_down(&self, shared: &Shared, slot: &mut Option<Core>, error: Error) -> Error {
+    pub fn break_down(&self, shared: &Arc<Shared>, slot: &mut Option<Core>, error: Error) -> Error {
         let error = error.about(&self.id);
         log::error!("{}", error.message);
         *slot = None;
         self.dismiss_driver();
-        self.tree.excuse(&self.id);
+        self.tree.set_running(shared, &self.id, false);
         lock(&self.pulse).failure = Some(error.clone());
         lock(&shared.journal).failed(&error);
         if let Some(headline) = shared.runs.show_failure(&self.id, &error.message) {

@@ -103,7 +103,14 @@ impl AgentWorld {
             return Ok(false);
         }
         shared.refresh();
-        let (settings, terms) = (shared.settings.get(), amendment.apply(&state.terms, shared.role));
+        let mut stored = state.terms.clone();
+        if let Some(root) = state.start.ancestors.first().filter(|_| state.has_ended()) {
+            // The tree's limits may have changed since this run was cancelled.
+            let members = shared.runs.load_tree(root).unwrap_or_default();
+            stored.budget =
+                members.iter().find(|member| !member.has_ended()).or(members.first()).unwrap_or(&state).terms.budget;
+        }
+        let (settings, terms) = (shared.settings.get(), amendment.apply(&stored, shared.role));
         // Before anything is changed, so that a resume that cannot work leaves the run as it was.
         let budget = if is_final { None } else { Some(settings.kit(&state.start, &terms)?.plan.budget) };
         let is_new_here = shared.held(id).is_none();
@@ -193,10 +200,10 @@ impl AgentWorld {
     pub fn shut_down(&self, grace: Duration) {
         self.0.is_closing.store(true, Ordering::SeqCst);
         let (deadline, mut runs) = (Instant::now() + grace, self.0.all_held());
-        runs.retain(|run| !run.abandon(|flight| flight != Some(Flight::Command)));
+        runs.retain(|run| !run.abandon(&self.0, |flight| flight != Some(Flight::Command)));
         for run in runs {
             run.wait_for_rest(deadline);
-            run.abandon(|_| true);
+            run.abandon(&self.0, |_| true);
         }
     }
 }
@@ -320,12 +327,11 @@ impl Run {
             // Cancelling is worth another try at the journal.
             lock(&self.pulse).failure = None;
         }
-        // One whose journal cannot be read is let go of, so that those who wait for it go on.
-        let core = self.load(shared, &mut slot).inspect_err(|_| {
-            if stop.is_end() {
-                self.release(shared)
-            }
-        })?;
+        if stop.is_end() && slot.is_none() {
+            // One whose journal cannot be read is let go of, so that those who wait for it go on.
+            shared.runs.load(&self.id).inspect_err(|_| self.release(shared))?;
+        }
+        let core = self.load(shared, &mut slot)?;
         // The tools end before the journal says that the run has.
         if manner == Manner::AtOnce || manner == Manner::AfterCommand && core.flight != Some(Flight::Command) {
             self.dismiss_driver();
@@ -398,21 +404,28 @@ impl Run {
         })
     }
 
-    /// Drops the run's thread and memory without a record, as a crash would, if `may` allows for its step in flight.
-    fn abandon(&self, may: impl Fn(Option<Flight>) -> bool) -> bool {
+    /// Drops the run's thread and memory without stopping it, as a crash would, if `may` allows for its step in flight.
+    fn abandon(self: &Arc<Self>, shared: &Arc<Shared>, may: impl Fn(Option<Flight>) -> bool) -> bool {
         let mut slot = lock(&self.core);
         let allowed = may(slot.as_ref().and_then(|core| core.flight));
         if allowed {
             self.dismiss_driver();
+            // Any record makes the time that the step has taken count.
+            if let Some(core) =
+                slot.as_mut().filter(|core| core.flight.is_some() && core.state.status() == Status::Running)
+            {
+                let decision = core.note([Record::Logged("its step was cut short, as the daemon stopped".to_owned())]);
+                let _ = self.commit(shared, &mut slot, decision, false);
+            }
             Core::put_aside(&mut slot);
         }
         allowed
     }
 
     /// Leaves the run for another process to take.
-    pub(super) fn give_away(&self, shared: &Arc<Shared>) {
+    pub(super) fn give_away(self: &Arc<Self>, shared: &Arc<Shared>) {
         lock(&self.pulse).is_released = true;
-        self.abandon(|_| true);
+        self.abandon(shared, |_| true);
         self.release(shared);
         if let Err(error) = shared.runs.disown(&self.id) {
             log::warn!("{}", error.message);

@@ -112,9 +112,9 @@ impl Tree {
         lock(&self.inner).size -= 1;
     }
 
-    /// For a member that stops with no record of it.
-    pub fn excuse(&self, id: &str) {
-        lock(&self.inner).set_running(id, false);
+    pub fn set_running(self: &Arc<Self>, shared: &Arc<Shared>, id: &str, is_running: bool) {
+        lock(&self.inner).set_running(id, is_running);
+        self.arm(shared);
     }
 
     /// The limit that leaves no room for another turn.
@@ -135,9 +135,8 @@ impl Tree {
                 _ => {}
             }
         }
-        inner.set_running(state.id(), state.status() == Status::Running);
         drop(inner);
-        self.arm(shared);
+        self.set_running(shared, state.id(), state.status() == Status::Running);
     }
 
     /// Whether another model call may be made. Turns under way count, so that limit is never passed.

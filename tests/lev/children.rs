@@ -340,3 +340,30 @@ fn a_resume_revives_nothing_that_was_killed_by_name() {
         (2, 1)
     );
 }
+
+#[test]
+fn a_childs_seed_counts_against_the_deadline() {
+    let lev = Lev::new(PARENT);
+    lev.configure("safe_commands.shell = ['sleep']");
+    lev.install("kid", "slow = { kind = 'pinned', seed = { command = 'sleep 600' } }\n[stages.kid]");
+    lev.model.on("a", [spawn("kid", true)]);
+    assert_eq!(lev.report(&["--yolo", "--max-time", "500ms"], 3)["reason"], "max_time");
+}
+
+#[test]
+fn a_cancelled_worker_comes_back_under_the_limits_that_its_tree_has_now() {
+    let lev = splitting("", 2, |_| Some(write("x", "y")));
+    let run = lev.spawn(&[]);
+    lev.model.wait_for_requests(3);
+    let worker = json!({ "run_id": lev.view(&run, "meta.json")["children"][0] });
+    lev.view(&run, "meta.json")["children"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .for_each(|id| drop(lev.question(&json!({ "run_id": id }))));
+    lev.on("cancel", &worker, &[]).exits(0);
+    lev.on("resume", &run, &["--max-turns", "3"]).exits(0);
+    lev.on("resume", &worker, &[]).exits(0);
+    lev.exec(&["respond", &lev.question(&worker), "--approve"]).exits(0);
+    assert_eq!((lev.outcome(&worker, 3)["reason"].clone(), lev.model.count()), (json!("max_turns"), 3));
+}

@@ -289,3 +289,16 @@ fn a_missing_task_is_written_in_the_editor() {
     assert_has(lev.model.last().text(), "count the sheep");
     assert_lacks(lev.model.last().text(), "a remark");
 }
+
+#[test]
+fn prune_spares_a_run_whose_outcome_someone_has_yet_to_read() {
+    let lev = Lev::new(WORKER);
+    lev.model.on("a", [write("x", "y")]);
+    let (run, mut watcher) = followed(&lev, true, &[]);
+    watcher.until_stderr("waiting for: lev respond");
+    kill_process(Pid::from_child(watcher.child()), Signal::STOP).unwrap();
+    lev.exec(&["respond", &lev.question(&run), "--approve"]).exits(0);
+    lev.outcome(&run, 0);
+    assert_eq!(lev.exec(&["prune", "--keep", "0"]).stdout, "deleted 0 runs\n");
+    watcher.signal(Signal::CONT).exits(0);
+}
