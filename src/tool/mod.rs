@@ -9,7 +9,9 @@ mod workdir;
 use std::sync::Arc;
 
 pub use environment::which;
-pub use process::{THRIFTY_MALLOC, detach, raise_file_limit, withhold_descriptors};
+pub use process::raise_file_limit;
+#[cfg(feature = "cli")]
+pub use process::{THRIFTY_MALLOC, detach, withhold_descriptors};
 pub use workdir::{PathError, Workdir};
 
 use crate::config::Config;

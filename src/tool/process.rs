@@ -94,6 +94,7 @@ pub fn detach(command: &mut Command) {
 }
 
 /// Keeps what this process inherited beyond its standard streams, such as a caller's lock, from those that it starts.
+#[cfg(feature = "cli")]
 pub fn withhold_descriptors() {
     let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     for number in open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(|number| *number > 2) {

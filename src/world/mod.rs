@@ -7,6 +7,7 @@
 
 mod children;
 mod driver;
+mod handover;
 mod held;
 mod pool;
 mod preflight;
