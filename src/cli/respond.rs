@@ -37,8 +37,7 @@ pub fn respond(args: &Args) -> Result<u8> {
         &run_id,
         &Request::Answer { run_id: run_id.clone(), request_id: request.id.clone(), answer },
     )? {
-        let state = runs.load(&run_id)?;
-        steer::note_no_host(state.start.ancestors.first().unwrap_or(&run_id));
+        steer::note_no_host(runs.load(&run_id)?.root_id());
     }
     match args.has(&JSON) {
         true => out::json(&serde_json::json!({ "answered": true, "request_id": request.id })),

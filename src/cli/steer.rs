@@ -24,10 +24,7 @@ pub fn holder(paths: &Paths, run_id: &str) -> Option<Address> {
     let runs = Runs::new(paths.runs.clone());
     let of_tree = || {
         let state = runs.load(run_id).ok()?;
-        runs.load_tree(state.start.ancestors.first().map_or(run_id, String::as_str))
-            .ok()?
-            .iter()
-            .find_map(|run| runs.holder(run.id()))
+        runs.load_tree(state.root_id()).ok()?.iter().find_map(|run| runs.holder(run.id()))
     };
     runs.address_of(&runs.holder(run_id).or_else(of_tree)?)
 }

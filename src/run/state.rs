@@ -156,6 +156,11 @@ impl State {
         &self.start.run_id
     }
 
+    /// Of the top run of its tree, which may be this one.
+    pub fn root_id(&self) -> &str {
+        self.start.ancestors.first().unwrap_or(&self.start.run_id)
+    }
+
     pub fn stage_name(&self) -> &str {
         self.start.stages.get(self.visit.stage).map_or("", |stage| &stage.name)
     }

@@ -56,6 +56,11 @@ pub fn private_file() -> fs::OpenOptions {
     options
 }
 
+/// As [`fs::write`], for this user alone.
+pub fn write_private(path: &Path, content: impl AsRef<[u8]>) -> io::Result<()> {
+    private_file().create(true).truncate(true).open(path)?.write_all(content.as_ref())
+}
+
 fn file_names(directory: &Path) -> Vec<String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().into_string().ok()).filter(|name| !name.starts_with('.')).collect()

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use fs2::FileExt;
 use serde::{Deserialize, Serialize};
 
-use super::{Runs, file_names, make_directory, private_file, random_hex};
+use super::{Runs, file_names, make_directory, private_file, random_hex, write_private};
 use crate::error::{Error, ErrorKind, Result};
 use crate::text;
 
@@ -167,7 +167,7 @@ impl Runs {
     }
 
     pub(super) fn mark(&self, id: &str, host: &str) -> io::Result<()> {
-        private_file().create(true).truncate(true).open(self.marker(id))?.write_all(host.as_bytes())
+        write_private(&self.marker(id), host)
     }
 
     pub(super) fn unmark(&self, id: &str) -> io::Result<()> {

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::logs::Logs;
-use super::{Host, JOURNAL, META, Runs, journal, make_directory, private_file};
+use super::{Host, JOURNAL, META, Runs, journal, make_directory, private_file, write_private};
 use crate::error::{Error, Result};
 use crate::run::view::{self, ContextView, Meta};
 use crate::run::{Decision, Millis, Record, State, Status, Stop};
@@ -229,7 +229,7 @@ impl Writer {
 
     fn replace(&self, name: &str, content: &[u8]) -> io::Result<()> {
         let draft = self.directory.join(".view.tmp");
-        private_file().create(true).truncate(true).open(&draft)?.write_all(content)?;
+        write_private(&draft, content)?;
         fs::rename(draft, self.directory.join(name))
     }
 }

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use super::held::{Core, Flight, Run};
 use super::steer::Manner;
-use super::tree::Tree;
 use super::{AgentWorld, Role, Shared};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lock;
@@ -46,8 +45,7 @@ impl AgentWorld {
             _ => Manner::AtOnce,
         };
         self.0.is_closing.store(true, Ordering::SeqCst);
-        let trees: Vec<Arc<Tree>> = lock(&self.0.registry).trees.values().cloned().collect();
-        trees.iter().for_each(|tree| self.0.stop_tree(tree, &tree.root, stop, manner));
+        self.0.all_trees().iter().for_each(|tree| self.0.stop_tree(tree, &tree.root, stop, manner));
         // Each step that is left has a timeout of its own.
         self.0.all_held().iter().for_each(|run| run.wait_for_rest(Instant::now() + Duration::from_secs(86_400)));
     }
@@ -55,7 +53,7 @@ impl AgentWorld {
     /// Stops all else, now that the run `id` has stopped for `cause`. If that is its end, those below it are cancelled.
     /// True if there was nothing else.
     pub fn wind_up(&self, id: &str, cause: &Stop) -> bool {
-        let trees: Vec<Arc<Tree>> = lock(&self.0.registry).trees.values().cloned().collect();
+        let trees = self.0.all_trees();
         if cause.is_end() {
             trees.iter().for_each(|tree| self.0.stop_tree(tree, id, &Stop::CancelledFromAbove, Manner::AtOnce));
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::pool::Permit;
 use super::settings::Kit;
 use super::tree::Tree;
-use super::{Role, Shared, Update, driver};
+use super::{Role, Shared, Update, Watcher, driver};
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
 use crate::lock;
@@ -120,8 +120,19 @@ impl Run {
         waiters.iter().filter_map(|waiter| waiter.upgrade()).for_each(|waiter| waiter.poke(shared));
     }
 
+    /// Whether it is the run `id`, or below that.
+    pub fn is_under(&self, id: &str) -> bool {
+        self.id == id || self.ancestors.iter().any(|ancestor| ancestor == id)
+    }
+
     pub fn publish(&self, shared: &Shared, updates: impl IntoIterator<Item = Update>) {
-        shared.publish((&self.ancestors, &self.id), updates);
+        let mut watchers = lock(&shared.watchers);
+        let hears = |watcher: &Watcher| watcher.run_id.as_ref().is_none_or(|watched| self.is_under(watched));
+        if watchers.iter().any(hears) {
+            for update in updates {
+                watchers.retain(|watcher| !hears(watcher) || watcher.updates.send(update.clone()).is_ok());
+            }
+        }
     }
 
     /// The core, read from the journal if the run was put aside.

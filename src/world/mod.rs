@@ -179,16 +179,7 @@ impl Shared {
         lock(&self.registry).held.values().cloned().collect()
     }
 
-    /// `lineage` is the ids of a run's ancestors, and its own.
-    fn publish(&self, lineage: (&[String], &str), updates: impl IntoIterator<Item = Update>) {
-        let (mut watchers, (ancestors, id)) = (lock(&self.watchers), lineage);
-        let hears = |watcher: &Watcher| {
-            watcher.run_id.as_ref().is_none_or(|watched| watched == id || ancestors.contains(watched))
-        };
-        if watchers.iter().any(hears) {
-            for update in updates {
-                watchers.retain(|watcher| !hears(watcher) || watcher.updates.send(update.clone()).is_ok());
-            }
-        }
+    fn all_trees(&self) -> Vec<Arc<Tree>> {
+        lock(&self.registry).trees.values().cloned().collect()
     }
 }

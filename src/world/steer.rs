@@ -125,9 +125,7 @@ impl AgentWorld {
             return Err(Error::failure(format!("run {id} is still at its `{limit}` limit")).fix(fix));
         }
         // The rest of the tree is this host's now, and counts against the same limits.
-        for run in
-            tree.under(&tree.root).iter().filter(|run| run.id != id && !run.ancestors.iter().any(|above| above == id))
-        {
+        for run in tree.under(&tree.root).iter().filter(|run| !run.is_under(id)) {
             run.change(shared, |core| {
                 let own = Terms { budget: terms.budget, detached: terms.detached, ..core.state.terms.clone() };
                 Ok(core.note((own != core.state.terms).then_some(Record::Terms(own))))

@@ -96,8 +96,7 @@ impl Tree {
 
     /// The run `id` and those below it that have not ended, parents first.
     pub fn under(&self, id: &str) -> Vec<Arc<Run>> {
-        let is_under = |run: &&Arc<Run>| run.id == id || run.ancestors.iter().any(|ancestor| ancestor == id);
-        lock(&self.inner).held.values().filter(is_under).cloned().collect()
+        lock(&self.inner).held.values().filter(|run| run.is_under(id)).cloned().collect()
     }
 
     /// Counts one more run, unless there are `max` already.

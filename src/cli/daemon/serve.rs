@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::time::Duration;
@@ -100,12 +99,7 @@ fn start(paths: &Paths, socket: Option<&Path>, is_detached: bool) -> Result<Daem
 
     for (name, content) in [(TOKEN, world.address().token.clone()), (PID, std::process::id().to_string())] {
         let path = paths.root.join(name);
-        let written = store::private_file()
-            .create(true)
-            .truncate(true)
-            .open(&path)
-            .and_then(|mut file| file.write_all(content.as_bytes()));
-        written.map_err(|cause| Error::file("write", &path, cause))?;
+        store::write_private(&path, content).map_err(|cause| Error::file("write", &path, cause))?;
     }
     let server = Server::bind(&world, socket.unwrap_or(&own_socket))?;
     if let Some(socket) = socket.filter(|socket| **socket != own_socket) {
